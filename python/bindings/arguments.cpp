@@ -1,0 +1,98 @@
+#include "arguments.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <initializer_list>
+#include <string_view>
+
+namespace gemm8::python {
+namespace {
+
+template <typename Value>
+struct Choice {
+  std::string_view name;  // empty for None
+  Value value;
+};
+
+template <typename Value>
+Value choose(const char* name, nb::handle value, std::initializer_list<Choice<Value>> choices) {
+  std::string_view given;
+  if (value.is_none() || (nb::try_cast(value, given) && !given.empty())) {
+    for (const auto& choice : choices) {
+      if (choice.name == given) return choice.value;
+    }
+  }
+  std::string list;
+  for (const auto& choice : choices) {
+    if (!list.empty()) list += &choice == choices.end() - 1 ? " or " : ", ";
+    list += choice.name.empty() ? "None" : std::string("'").append(choice.name) + "'";
+  }
+  throw Error(std::string(name) + " is " + nb::repr(value).c_str() + ". Use " + list + ".");
+}
+
+}  // namespace
+
+DType parse_dtype(const char* name, nb::handle value) {
+  if (const auto dtype = pytorch::dtype_of(value)) return *dtype;
+  throw Error(std::string(name) + " is " + nb::repr(value).c_str() +
+              ". gemm8 works with torch.float8_e4m3fn, float8_e5m2, int8, bfloat16, float16 and float32.");
+}
+
+Scaling parse_scaling(nb::handle value) {
+  using enum Scaling;
+  return choose<Scaling>("scaling", value, {{"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}});
+}
+
+InputScaling parse_input_scaling(nb::handle value) {
+  using enum InputScaling;
+  return choose<InputScaling>(
+      "input_scaling", value,
+      {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
+}
+
+Activation parse_activation(nb::handle value) {
+  using enum Activation;
+  return choose<Activation>("activation", value,
+                            {{"", none},
+                             {"relu", relu},
+                             {"gelu", gelu},
+                             {"gelu_tanh", gelu_tanh},
+                             {"silu", silu},
+                             {"swiglu", swiglu},
+                             {"geglu", geglu}});
+}
+
+Accumulate parse_accumulate(nb::handle value) {
+  using enum Accumulate;
+  return choose<Accumulate>("accumulate", value, {{"precise", precise}, {"exact", exact}, {"fast", fast}});
+}
+
+Backend parse_backend(nb::handle value) {
+  using enum Backend;
+  return choose<Backend>("backend", value, {{"auto", automatic}, {"native", native}, {"cublaslt", cublaslt}});
+}
+
+float parse_number(const char* name, nb::handle value) {
+  double number = 0;
+  // A tensor would convert too, by waiting for its device.
+  if (!pytorch::is_tensor(value) && nb::try_cast(value, number)) return static_cast<float>(number);
+  throw Error(std::string(name) + " has type " + type_text(value) + ". Use a number.");
+}
+
+bool parse_flag(const char* name, nb::handle value) {
+  bool flag = false;
+  if (nb::try_cast(value, flag)) return flag;
+  throw Error(std::string(name) + " is " + nb::repr(value).c_str() + ". Use True or False.");
+}
+
+std::string text(const Dims& shape) {
+  std::string sizes;
+  for (const std::int64_t size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + sizes + "]";
+}
+
+std::string text(nb::handle value) { return nb::str(value).c_str(); }
+
+std::string type_text(nb::handle value) { return nb::inst_name(value).c_str(); }
+
+}  // namespace gemm8::python

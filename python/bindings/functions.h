@@ -1,0 +1,37 @@
+// The functions of gemm8._core, by the file that defines them.
+#pragma once
+
+#include <utility>
+
+#include "call.h"
+
+namespace gemm8::python {
+
+void define_operations(nb::module_& module);
+void define_layers(nb::module_& module);
+void define_inspection(nb::module_& module);
+
+/// Raises gemm8.Error on behalf of a public function.
+[[noreturn]] void raise(const char* function, const Error& error);
+
+/// Defines `name(route, arguments)`, which spreads the tuple over the function's parameters, with None for any left
+/// over. It returns NotImplemented for a call that must go through the dispatcher.
+template <typename... Handles>
+void define(nb::module_& module, const char* name, nb::object (*function)(Call&, Handles...)) {
+  module.def(name, [name, function](Route route, const nb::tuple& arguments) -> nb::object {
+    const std::size_t count = arguments.size();
+    const auto argument = [&](std::size_t i) { return i < count ? nb::handle(arguments[i]) : nb::handle(Py_None); };
+    try {
+      Call call(route);
+      return [&]<std::size_t... I>(std::index_sequence<I...>) {
+        return function(call, argument(I)...);
+      }(std::index_sequence_for<Handles...>{});
+    } catch (const NeedsDispatcher&) {
+      return nb::not_implemented();
+    } catch (const Error& error) {
+      raise(name, error);
+    }
+  });
+}
+
+}  // namespace gemm8::python

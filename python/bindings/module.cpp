@@ -1,0 +1,25 @@
+#include "functions.h"
+
+namespace gemm8::python {
+
+void raise(const char* function, const Error& error) {
+  const nb::object type = nb::module_::import_("gemm8._error").attr("Error");
+  PyErr_Format(type.ptr(), "gemm8.%s: %s", function, error.reason());
+  throw nb::python_error();
+}
+
+}  // namespace gemm8::python
+
+NB_MODULE(_core, module) {
+  using namespace gemm8::python;
+  pytorch::load();
+  module.attr("version") = gemm8::version();
+  nb::enum_<Route>(module, "Route")
+      .value("direct", Route::direct)
+      .value("dispatched", Route::dispatched)
+      .value("traced", Route::traced)
+      .value("inspected", Route::inspected);
+  define_operations(module);
+  define_layers(module);
+  define_inspection(module);
+}

@@ -1,0 +1,114 @@
+// The functions that are one operation of the library.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "functions.h"
+#include "plan/inspect.h"
+
+namespace gemm8::python {
+namespace {
+
+using nb::handle;
+
+nb::object run_product(Call& call, const Matmul& product, nb::object out) {
+  call.add(product);
+  call.run();
+  return out;
+}
+
+nb::object explain_product(Call& /*call*/, const Matmul& product, nb::object /*out*/) {
+  const Plan plan = plan_product(product);
+  return nb::make_tuple(plan.explain(), plan.workspace_bytes());
+}
+
+nb::object list_candidates(Call& /*call*/, const Matmul& product, nb::object /*out*/) {
+  return nb::cast(detail::candidates(product));
+}
+
+template <auto use>
+nb::object with_product(Call& call, handle a, handle b, handle scale_a, handle scale_b, handle bias, handle out_dtype,
+                        handle activation, handle addend, handle out_scale, handle accumulate, handle constant_b,
+                        handle backend, handle amax, handle out) {
+  Matmul product{.a = call.input("a", a),
+                 .b = call.input("b", b),
+                 .scale_a = call.scale("scale_a", scale_a),
+                 .scale_b = call.scale("scale_b", scale_b),
+                 .bias = call.optional_input("bias", bias),
+                 .activation = parse_activation(activation),
+                 .addend = call.optional_input("addend", addend),
+                 .out_scale = call.scale("out_scale", out_scale),
+                 .amax = call.optional_output("amax", amax),
+                 .accumulate = parse_accumulate(accumulate),
+                 .constant_b = parse_flag("constant_b", constant_b) && !call.copied_an_input(),
+                 .backend = parse_backend(backend)};
+  if (const auto given = call.optional_output("out", out)) {
+    if (!out_dtype.is_none() && parse_dtype("out_dtype", out_dtype) != given->dtype) {
+      throw Error("out_dtype is " + text(out_dtype) + ", but out is " + text(out.attr("dtype")) +
+                  ". Leave out_dtype unset.");
+    }
+    product.out = *given;
+    return use(call, product, nb::none());
+  }
+  Output result = call.allocate(parse_dtype("out_dtype", out_dtype), output_shape(product));
+  product.out = result.view;
+  return use(call, product, std::move(result.tensor));
+}
+
+// Completes a quantisation whose scales are computed, runs it, and returns (data, scale).
+nb::object run_dynamic(Call& call, Quantize quantization, DType dtype) {
+  const Output data = call.allocate(dtype, quantization.x.shape);
+  const Output scale = call.allocate_scale(quantization.x.shape, quantization.scaling);
+  quantization.out = data.view;
+  quantization.scale = scale.view;
+  call.add(quantization);
+  call.run();
+  return nb::make_tuple(data.tensor, scale.tensor);
+}
+
+nb::object quantize(Call& call, handle x, handle scaling, handle dtype, handle power_of_two, handle amax_limit,
+                    handle scale) {
+  Quantize quantization{.x = call.input("x", x),
+                        .scaling = parse_scaling(scaling),
+                        .power_of_two = parse_flag("power_of_two", power_of_two)};
+  if (!amax_limit.is_none()) quantization.amax_limit = parse_number("amax_limit", amax_limit);
+  if (scale.is_none()) return run_dynamic(call, quantization, parse_dtype("dtype", dtype));
+
+  quantization.static_scale = call.scale("scale", scale);
+  const Output data = call.allocate(parse_dtype("dtype", dtype), quantization.x.shape);
+  quantization.out = data.view;
+  call.add(quantization);
+  call.run();
+  return data.tensor;
+}
+
+nb::object rms_norm_quantize(Call& call, handle x, handle weight, handle eps, handle scaling, handle residual) {
+  const Quantize quantization{.x = call.input("x", x),
+                              .scaling = parse_scaling(scaling),
+                              .norm = RmsNorm{.weight = call.input("weight", weight),
+                                              .eps = parse_number("eps", eps),
+                                              .residual = call.optional_output("residual", residual)}};
+  return run_dynamic(call, quantization, DType::e4m3);
+}
+
+nb::object dequantize(Call& call, handle data, handle scale, handle dtype) {
+  Dequantize dequantization{.data = call.input("q.data", data), .scale = call.scale("q.scale", scale)};
+  const Output out = call.allocate(parse_dtype("dtype", dtype), dequantization.data.shape);
+  dequantization.out = out.view;
+  call.add(dequantization);
+  call.run();
+  return out.tensor;
+}
+
+}  // namespace
+
+void define_operations(nb::module_& module) {
+  define(module, "scaled_mm", with_product<run_product>);
+  define(module, "explain", with_product<explain_product>);
+  define(module, "candidates", with_product<list_candidates>);
+  define(module, "quantize", quantize);
+  define(module, "rms_norm_quantize", rms_norm_quantize);
+  define(module, "dequantize", dequantize);
+}
+
+}  // namespace gemm8::python

@@ -1,0 +1,5 @@
+import sys
+
+from gemm8._cli import main
+
+sys.exit(main())

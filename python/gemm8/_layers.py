@@ -1,0 +1,133 @@
+"""Layers: products that quantise their own input."""
+
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gemm8 import _core
+from gemm8._error import Error
+from gemm8._operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._operator import Operator
+from gemm8._quantize import Scaling
+
+Weight = Operand | tuple[Operand, Operand]
+Bias = Tensor | tuple[Tensor, Tensor] | None
+InputScaling = Scaling | Literal["auto"] | None
+
+
+def linear(
+    x: Operand,
+    weight: Weight,
+    bias: Bias = None,
+    *,
+    input_scaling: InputScaling = "auto",
+    input_scale: Scale = None,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Scale = None,
+    constant_weight: bool = False,
+) -> Tensor:
+    """`(activation(x @ weight.mT + bias) + residual) / out_scale`.
+
+    Args:
+        x: [..., K]. Unless it has 8 bits already, it is quantised to match an 8-bit weight.
+        weight: [N, K]. Under a gated activation, a pair (gate, up) of [H, K], or one [2H, K] with the gate first. A
+            16- or 32-bit weight makes a plain product.
+        bias: [N]. For a pair of weights, a pair of [H] or one [2H].
+        input_scaling: How `x` is quantised. "auto" is "group" for group or block weights and "row" otherwise. None
+            leaves `x` in 16 bits.
+        input_scale: A static scale to quantise `x` with, or the scale of an `x` that has 8 bits.
+        activation: "swiglu" and "geglu" (tanh form) are gated.
+        residual: Broadcasts to the result.
+        out_dtype: By default autocast's, else that of a 16- or 32-bit operand, else bfloat16.
+        out_scale: The scale of an FP8 result: a number or one element.
+        constant_weight: The promise of `scaled_mm`'s `constant_b`.
+    """
+    x, input_scale = unpack("linear", "x", x, "input_scale", input_scale)
+    projection = _projection("linear", "weight", weight, "bias", bias)
+    if out_dtype is None:
+        out_dtype = default_dtype(x, projection[0])
+    out: Tensor = _LINEAR.call(
+        x, input_scale, *projection, input_scaling, activation, residual, out_dtype, out_scale, constant_weight
+    )
+    return out
+
+
+def mlp(
+    x: Operand,
+    up: Weight,
+    down: Operand,
+    up_bias: Bias = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: Activation | None = "swiglu",
+    input_scaling: InputScaling = "auto",
+    input_scale: Scale = None,
+    hidden_scale: Scale = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    constant_weights: bool = False,
+) -> Tensor:
+    """`linear(linear(x, up, up_bias, activation=activation), down, down_bias, residual=residual)`, fused.
+
+    With an FP8 `down`, the first product writes the hidden layer in e4m3: with `hidden_scale` (a number or one
+    element) if that is given, else with "group" scaling. With an int8 `down`, a pass of its own quantises the hidden
+    layer as it would `x`. With a 16- or 32-bit `down`, or `input_scaling=None`, the hidden layer is not quantised.
+    The other arguments are those of `linear`.
+    """
+    x, input_scale = unpack("mlp", "x", x, "input_scale", input_scale)
+    projection = _projection("mlp", "up", up, "up_bias", up_bias)
+    down, down_scale = unpack("mlp", "down", down)
+    if out_dtype is None:
+        out_dtype = default_dtype(x, projection[0], down)
+    options = (input_scaling, activation, hidden_scale, residual, out_dtype, constant_weights)
+    out: Tensor = _MLP.call(x, input_scale, *projection, down, down_scale, down_bias, *options)
+    return out
+
+
+def _projection(function: str, name: str, weight: Weight, bias_name: str, bias: Bias) -> tuple[Any, ...]:
+    """The weight and its scale, the same for the second weight of a pair, and both biases."""
+    first, second = _split(function, name, weight)
+    return (
+        *unpack(function, name, first),
+        *((None, None) if second is None else unpack(function, f"{name}[1]", second)),
+        *_split(function, bias_name, bias),
+    )
+
+
+def _split(function: str, name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        return value, None
+    if len(value) != 2 or value[0] is None or value[1] is None:
+        types = ", ".join([type(item).__name__ for item in value])
+        raise Error(f"gemm8.{function}: {name} holds ({types}). Use one tensor, or a pair (gate, up) of tensors.")
+    return value[0], value[1]
+
+
+def _empty_linear(call: SimpleNamespace) -> Any:
+    halved = call.activation in GATED_ACTIVATIONS and call.second_weight is None
+    width = call.weight.shape[0] // 2 if halved else call.weight.shape[0]
+    return call.x.new_empty((*call.x.shape[:-1], width), dtype=call.out_dtype)
+
+
+_LINEAR = Operator(
+    "linear",
+    _core.linear,
+    """Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight, Tensor? second_scale,
+    Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual, ScalarType out_dtype,
+    Scale out_scale, bool constant_weight""",
+    "Tensor",
+    _empty_linear,
+)
+_MLP = Operator(
+    "mlp",
+    _core.mlp,
+    """Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale,
+    Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor? down_scale, Tensor? down_bias, str? input_scaling,
+    str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights""",
+    "Tensor",
+    lambda call: call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype),
+)

@@ -1,0 +1,137 @@
+"""The product."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from gemm8 import _core
+from gemm8._operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._operator import Operator
+
+Accumulate = Literal["precise", "exact", "fast"]
+Backend = Literal["auto", "native", "cublaslt"]
+
+_Answer = TypeVar("_Answer")
+
+
+def scaled_mm(
+    a: Operand,
+    b: Operand,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    activation: Activation | None = None,
+    addend: Tensor | None = None,
+    out_scale: Scale = None,
+    amax: Tensor | None = None,
+    accumulate: Accumulate = "precise",
+    constant_b: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`(activation((a * scale_a) @ (b * scale_b) + bias) + addend) / out_scale`, with any strides.
+
+    The everyday call is `scaled_mm(quantize(x), quantize(w).mT)`.
+
+    Args:
+        a: [..., M, K]. Batch axes broadcast as in `torch.matmul`.
+        b: [..., K, N]. Under a gated activation, the gate's columns come first, and the result is N / 2 wide.
+        scale_a: A number, or a grid over `a`. Along each matrix axis it has one entry, one for every 128 elements or,
+            except along K, one for every element.
+        scale_b: The same for `b`.
+        bias: [N].
+        out_dtype: By default that of `out`, else autocast's, else that of a 16- or 32-bit operand, else bfloat16.
+        out: Receives the result. It may be `addend`, and may overlap no other input.
+        activation: "swiglu" and "geglu" (tanh form) are gated.
+        addend: Broadcasts to the result.
+        out_scale: A number or one element.
+        amax: One float32, raised to the largest finite magnitude seen before `out_scale`.
+        accumulate: A floor on accuracy. "precise" adds the tensor cores' short sum to float32 every 128 of K, "exact"
+            widens the operands to 16 bits first, and "fast" keeps the short sum for all of K.
+        constant_b: A promise that the host has synchronised since `b` and `scale_b` were last written, and that no
+            queued work writes them. They then stream in while earlier kernels finish.
+        backend: "native" is gemm8's own kernels.
+    """
+    a, scale_a = unpack("scaled_mm", "a", a, "scale_a", scale_a)
+    b, scale_b = unpack("scaled_mm", "b", b, "scale_b", scale_b)
+    if out_dtype is None and out is None:
+        out_dtype = default_dtype(a, b)
+    shared = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend)
+    if out is not None:
+        _SCALED_MM_OUT.call(*shared, amax, out)
+        return out
+    result: Tensor = _SCALED_MM.call(*shared) if amax is None else _SCALED_MM_AMAX.call(*shared, amax)
+    return result
+
+
+class Explanation(str):
+    """A plan's steps, a line each."""
+
+    workspace_bytes: int
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(*args: Any, **kwargs: Any) -> Explanation:
+    """What `scaled_mm` would do with these arguments: any copies, then the kernel. It runs nothing.
+
+    The result is a string. Its `workspace_bytes` is the scratch memory that the call would take.
+    """
+    steps, workspace_bytes = ask_planner(_core.explain, *args, **kwargs)
+    explanation = Explanation(steps)
+    explanation.workspace_bytes = workspace_bytes
+    return explanation
+
+
+def ask_planner(
+    question: Callable[[_core.Route, tuple[Any, ...]], _Answer],
+    /,
+    a: Operand,
+    b: Operand,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    activation: Activation | None = None,
+    addend: Tensor | None = None,
+    out_scale: Scale = None,
+    amax: Tensor | None = None,
+    accumulate: Accumulate = "precise",
+    constant_b: bool = False,
+    backend: Backend = "auto",
+) -> _Answer:
+    a, scale_a = unpack(question.__name__, "a", a, "scale_a", scale_a)
+    b, scale_b = unpack(question.__name__, "b", b, "scale_b", scale_b)
+    if out_dtype is None and out is None:
+        out_dtype = default_dtype(a, b)
+    shared = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend)
+    return question(_core.Route.inspected, (*shared, amax, out))
+
+
+def _empty_product(call: SimpleNamespace) -> Tensor:
+    a: Tensor = call.a
+    b: Tensor = call.b
+    shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
+    if b.dim() > 1:
+        shape.append(b.shape[-1] // 2 if call.activation in GATED_ACTIVATIONS else b.shape[-1])
+    return a.new_empty(shape, dtype=call.out_dtype)
+
+
+# An operator that writes an argument holds the compiler back, so only calls that do so get one.
+_PARAMETERS = """Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype, str? activation,
+    Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend"""
+_SCALED_MM = Operator("scaled_mm", _core.scaled_mm, _PARAMETERS, "Tensor", _empty_product)
+_SCALED_MM_AMAX = Operator(
+    "scaled_mm_amax", _core.scaled_mm, f"{_PARAMETERS}, Tensor(a!) amax", "Tensor", _empty_product
+)
+_SCALED_MM_OUT = Operator(
+    "scaled_mm_out", _core.scaled_mm, f"{_PARAMETERS}, Tensor(a!)? amax, Tensor(b!) out", "()", lambda _: None
+)

@@ -1,0 +1,44 @@
+"""What products and layers have in common: their operands, activations and output type."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gemm8._error import Error
+from gemm8._quantize import Quantized
+
+Operand = Tensor | Quantized
+Scale = Tensor | float | None
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"]
+
+GATED_ACTIVATIONS = ("swiglu", "geglu")
+
+_WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def unpack(
+    function: str, name: str, operand: Operand, scale_name: str = "", scale: Scale = None
+) -> tuple[Tensor, Scale]:
+    """An operand's data, and the scale that it holds or that was passed beside it."""
+    data = operand
+    if isinstance(data, Quantized):
+        if scale is not None:
+            raise Error(f"gemm8.{function}: {name} is a Quantized, which has its own scale. Leave {scale_name} unset.")
+        data, scale = data.data, data.scale
+    if not isinstance(data, Tensor):
+        raise Error(
+            f"gemm8.{function}: {name} has type {type(data).__name__}. Use a torch.Tensor or a gemm8.Quantized."
+        )
+    return data, scale
+
+
+def default_dtype(*operands: Tensor) -> torch.dtype:
+    """Autocast's type, else that of the first 16- or 32-bit operand, else bfloat16."""
+    device_type = "cuda" if operands[0].is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    for operand in operands:
+        if operand.dtype in _WIDE_DTYPES:
+            return operand.dtype
+    return torch.bfloat16

@@ -1,0 +1,120 @@
+"""Makes a function of the binding an operator in torch.ops.gemm8, which eager calls on plain tensors go around."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+from gemm8._core import Route
+from gemm8._error import Error
+
+_LIBRARY = torch.library.Library("gemm8", "DEF")
+_DIRECT = Route.direct
+
+# A schema has no unions, so a parameter of this type becomes two: `Tensor? name, float? name_value`.
+_SCALE = "Scale"
+
+
+class Operator:
+    """
+    `function` names the binding's function and the public one. `parameters` is its schema, up to the last argument
+    that this operator passes. `fake` makes empty results from the arguments, which it gets as attributes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Route, tuple[Any, ...]], Any],
+        parameters: str,
+        returns: str,
+        fake: Callable[[SimpleNamespace], Any],
+    ) -> None:
+        self._function = function
+        self._function_name = function.__name__
+        self._fake = fake
+        self._parameters = tuple((kind, name) for kind, name in map(str.split, parameters.split(",")))
+
+        schema = ", ".join(
+            f"Tensor? {name}, float? {name}_value" if kind == _SCALE else f"{kind} {name}"
+            for kind, name in self._parameters
+        )
+        _LIBRARY.define(f"{name}({schema}) -> {returns}", tags=torch.Tag.pt2_compliant_tag)
+        # For every kind of tensor, so that the ones gemm8 cannot read get its own error.
+        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        # The binding resolves negated views itself. PyTorch's way fails on operators that write an argument.
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
+        torch.library.register_fake(f"gemm8::{name}", self._trace, lib=_LIBRARY)
+        self._overload = getattr(torch.ops.gemm8, name).default
+
+    def call(self, *arguments: Any) -> Any:
+        if not (is_compiling() or _len_torch_dispatch_stack() or _is_tracing()):
+            result = self._function(_DIRECT, arguments)
+            if result is not NotImplemented:
+                return result
+        return self._dispatch(arguments)
+
+    def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
+        flat, written = [], []
+        for (kind, name), value in zip(self._parameters, arguments, strict=True):
+            if isinstance(value, Tensor):
+                # Autograd's state is on the outermost tensor, which the binding may never see.
+                if value.requires_grad and torch.is_grad_enabled():
+                    raise Error(
+                        f"gemm8.{self._function_name}: {name} requires a gradient, which this function does not "
+                        f"compute. Call it under torch.no_grad(), or detach {name}."
+                    )
+                if "!" in kind:
+                    written.append(value)
+            if kind != _SCALE:
+                flat.append(value)
+            else:
+                flat += [value, None] if isinstance(value, Tensor) else [None, value]
+        result = self._overload(*flat)
+        if not is_compiling():
+            torch.autograd.graph.increment_version(written)
+        return result
+
+    def _join_scales(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        values = iter(flat)
+        arguments = []
+        for kind, _ in self._parameters:
+            value = next(values)
+            number = next(values) if kind == _SCALE else None
+            arguments.append(number if value is None else value)
+        return tuple(arguments)
+
+    def _run(self, *flat: Any) -> Any:
+        return self._function(Route.dispatched, self._join_scales(flat))
+
+    def _trace(self, *flat: Any) -> Any:
+        arguments = self._join_scales(flat)
+        layouts = tuple(_layout(value) if isinstance(value, Tensor) else value for value in arguments)
+        # A size that depends on data has no example. The operator still validates when it runs.
+        if not any(isinstance(layout, _Layout) and None in layout.shape + layout.strides for layout in layouts):
+            self._function(Route.traced, layouts)
+        names = (name for _, name in self._parameters)
+        return self._fake(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
+
+
+class _Layout(NamedTuple):
+    """What the binding validates in place of a tensor that has no memory."""
+
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    shape, strides = tuple(map(_example, tensor.shape)), tuple(map(_example, tensor.stride()))
+    return _Layout(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad)
+
+
+def _example(size: int | torch.SymInt) -> int | None:
+    """The value that a size has in this trace. Unlike int(size), it does not tie the graph to that value."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
