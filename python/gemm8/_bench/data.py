@@ -1,0 +1,49 @@
+"""Random inputs, and enough copies of a weight that it always comes from memory."""
+
+import math
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+import gemm8
+from gemm8._bench.timing import synchronize
+from gemm8._operands import Operand
+
+ROTATION_BYTES = 256 * 2**20
+
+_Operand = TypeVar("_Operand", bound=Operand)
+
+
+def normal(*shape: int, device: torch.device) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def normal_weight(*shape: int, device: torch.device) -> Tensor:
+    """A weight [..., N, K] whose product keeps the input's variance."""
+    return normal(*shape, device=device).mul_(shape[-1] ** -0.5)
+
+
+def stored_bytes(operand: Operand) -> int:
+    return operand.nbytes if isinstance(operand, Tensor) else operand.data.nbytes
+
+
+def copies_needed(*weights: Operand) -> int:
+    return math.ceil(ROTATION_BYTES / sum(map(stored_bytes, weights)))
+
+
+def rotation(weight: _Operand, copies: int) -> list[_Operand]:
+    """Copies with the weight's own strides. They are complete on return, so they may be promised constant."""
+    result = [_copy(weight) for _ in range(copies)]
+    synchronize(weight.data.device)
+    return cast(list[_Operand], result)
+
+
+def _copy(operand: Operand) -> Operand:
+    if isinstance(operand, Tensor):
+        return _copy_tensor(operand)
+    return gemm8.Quantized(_copy_tensor(operand.data), _copy_tensor(operand.scale))
+
+
+def _copy_tensor(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -1,0 +1,65 @@
+"""Float64 results that every candidate must match before it is timed. They use none of gemm8's arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gemm8._operands import Operand
+
+_SAMPLED_ROWS = 128
+_SCALE_SPAN = 128
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+def real(operand: Operand) -> Tensor:
+    """The values that an operand stands for, in float64."""
+    if isinstance(operand, Tensor):
+        return operand.double()
+    scale = operand.scale
+    for axis in (-2, -1):
+        size = operand.data.shape[axis]
+        if scale.shape[axis] not in (1, size):
+            scale = scale.repeat_interleave(_SCALE_SPAN, dim=axis).narrow(axis, 0, size)
+    return operand.data.float().double().mul_(scale)
+
+
+def sample(operand: Operand) -> Tensor:
+    """The real values of evenly spread rows, the first and the last among them."""
+    count = operand.shape[-2]
+    rows = torch.linspace(0, count - 1, min(count, _SAMPLED_ROWS), device=operand.data.device).round().long()
+    if isinstance(operand, Tensor):
+        return real(operand.index_select(-2, rows))
+    return real(operand).index_select(-2, rows)
+
+
+def activate(x: Tensor, activation: str | None) -> Tensor:
+    match activation:
+        case None:
+            return x
+        case "gelu":
+            return functional.gelu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "swiglu":
+            gate, up = x.chunk(2, dim=-1)
+            return functional.silu(gate) * up
+    raise ValueError(f"no reference for the activation {activation!r}")
+
+
+@dataclass(frozen=True)
+class Reference:
+    rows: Tensor  # what `sample` should find in a result
+    tolerance: float  # on ||result - rows|| / ||rows||
+
+    def check(self, name: str, result: Operand) -> None:
+        """Raises WrongResultError, or spoils `result`: the next candidate may be given its memory and write nothing."""
+        error = float((sample(result) - self.rows).norm() / self.rows.norm())
+        if not error <= self.tolerance:
+            raise WrongResultError(f"{name} is {error:.2g} off float64, and the limit is {self.tolerance:.2g}")
+        result.data.fill_(math.nan)

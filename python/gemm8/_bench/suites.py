@@ -1,0 +1,85 @@
+"""The suites: which shapes run against which peer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gemm8._bench.contest import Case
+from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
+from gemm8._bench.operands import Product
+from gemm8._bench.products import HostCase, ProductCase, plain_twin, torch_mm
+from gemm8._bench.quantization import QuantizeCase
+
+# Weights as (N, K).
+_LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+_LLAMA_70B_EIGHTH = ((1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584))
+_LLAMA = _LLAMA_8B + _LLAMA_70B_EIGHTH
+_DEEPSEEK = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+_DECODE_TOKENS = (1, 16, 64)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Shapes that share a geometric mean."""
+
+    title: str
+    cases: Sequence[Case]
+    overhead: bool = False  # the ratio is gemm8's time over the peer's, instead of the peer's over gemm8's
+
+
+def _grid(weights: Sequence[tuple[int, int]], tokens: Sequence[int], **traits: Any) -> list[Product]:
+    return [Product(m, n, k, **traits) for n, k in weights for m in tokens]
+
+
+def _sixteen_bit(title: str, tokens: Sequence[int]) -> Table:
+    products = _grid(_LLAMA, tokens, a_type="bf16", b_type="bf16")
+    return Table(f"{title}, against torch.mm", [ProductCase(product, torch_mm) for product in products])
+
+
+def _layers(model: str, weights: Sequence[tuple[int, int]]) -> list[DecoderLayer]:
+    (qkv, width), (_, queries), _, (_, hidden) = weights
+    return [DecoderLayer(model, m, width, qkv, queries, hidden) for m in _DECODE_TOKENS]
+
+
+_BLOCK = _grid(_DEEPSEEK, (16, 64, 128, 512, 4096), block_scales=True)
+_BATCHED = (Product(48, 10304, 2688, batch=16), Product(64, 512, 128, batch=128), Product(1024, 1024, 1024, batch=8))
+_WEIGHT_ONLY = [p for b_type in ("int8", "e4m3") for p in _grid(_LLAMA, (1, 16), a_type="bf16", b_type=b_type)]
+_REPACKED = [p for n in (4096, 14336) for p in (Product(4096, n, 4096, row_major=True), Product(4096, n, 4100))]
+_ACTIVATED = (Product(4096, 12288, 3072, activation="gelu"), Product(4096, 12288, 3072, activation="gelu_tanh"))
+_QUANTIZATIONS = (
+    QuantizeCase(8192, 8192, "row"),
+    QuantizeCase(8192, 8192, "group"),
+    QuantizeCase(8192, 8192, "block"),
+    QuantizeCase(8192, 8192, "static"),
+)
+_MLPS: Sequence[Case] = (
+    GeluMlp(16, 128, 256),
+    GeluMlp(16, 1152, 4304),
+    GeluMlp(512, 1152, 4304),
+    GeluMlp(2048, 1536, 6144),
+    GeluMlp(4096, 3072, 12288),
+    *(SwigluMlp(m, 4096, 14336) for m in (1, 16, 256, 4096)),
+)
+_LAYERS = _layers("Llama 8B", _LLAMA_8B) + _layers("Llama 70B / 8", _LLAMA_70B_EIGHTH)
+
+SUITES: dict[str, Sequence[Table]] = {
+    "decode": [
+        Table("MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)])
+    ],
+    "mid": [Table("MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (128, 256, 512, 1024))])],
+    "large": [Table("MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))])],
+    "block": [Table("MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK])],
+    "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
+    "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
+    "batched": [Table("batch x MxNxK, against cuBLASLt's strided batch", [ProductCase(p) for p in _BATCHED])],
+    "weight-only": [Table("MxNxK, against bf16 torch.mm", [ProductCase(p, torch_mm) for p in _WEIGHT_ONLY])],
+    "16-bit": [_sixteen_bit("M 1 and 16", (1, 16)), _sixteen_bit("M 4096", (4096,))],
+    "repack": [
+        Table("MxNxK, over the aligned product", [ProductCase(p, plain_twin) for p in _REPACKED], overhead=True)
+    ],
+    "mlp": [Table("MxKxH, against compiled PyTorch FP8", _MLPS)],
+    "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
+    "epilogue": [
+        Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
+    ],
+}

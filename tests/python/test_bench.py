@@ -1,0 +1,315 @@
+"""The benchmarks' own code, at toy sizes. Nothing here depends on how fast anything runs."""
+
+import argparse
+import csv
+import dataclasses
+import itertools
+import json
+import math
+import types
+
+import pytest
+import torch
+
+import gemm8
+from gemm8 import _bench, _inspect
+from gemm8._bench import command, data, products, sweep, timing, torch_fp8
+from gemm8._bench.contest import Result, Times
+from gemm8._bench.layers import DecoderLayer
+from gemm8._bench.operands import Operands, Product
+from gemm8._bench.products import HostCase, ProductCase
+from gemm8._bench.quantization import QuantizeCase
+from gemm8._bench.reference import real
+from gemm8._bench.report import Report
+from gemm8._bench.suites import SUITES, Table
+
+CPU = torch.device("cpu")
+ON_CPU = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+
+
+def shrink(case):
+    match case:
+        case HostCase():
+            return case
+        case ProductCase(product=p):
+            small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
+            return dataclasses.replace(case, product=small)
+        case QuantizeCase():
+            return dataclasses.replace(case, rows=200, columns=384)
+        case DecoderLayer():
+            return dataclasses.replace(case, width=256, qkv=192, queries=128, hidden=256)
+        case _:
+            return dataclasses.replace(case, m=min(case.m, 20), k=128, hidden=272)
+
+
+def scaled_mm_on_the_cpu(a, b, scale_a, scale_b, *, bias=None, out_dtype):
+    """PyTorch's own takes no row scales there. This one keeps the GPU's rules on layout."""
+    assert a.stride(1) == b.stride(0) == 1
+    assert scale_a.dtype == scale_b.dtype == torch.float32
+    assert (scale_a.shape, scale_b.shape) in [((1, 1), (1, 1)), ((a.shape[0], 1), (1, b.shape[1]))]
+    assert scale_a.stride(0) == scale_b.stride(1) == 1
+    return ((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias)).to(out_dtype)
+
+
+@pytest.fixture
+def toy_suites(monkeypatch, device):
+    """The first and last shapes of every table, shrunk. gemm8's own kernels stand in for cuBLASLt on the CPU."""
+    for name, tables in SUITES.items():
+        ends = [dict.fromkeys(map(shrink, (table.cases[0], table.cases[-1]))) for table in tables]
+        toys = [dataclasses.replace(table, cases=list(cases)) for table, cases in zip(tables, ends, strict=True)]
+        monkeypatch.setitem(SUITES, name, toys)
+    monkeypatch.setattr(data, "ROTATION_BYTES", 200_000)
+    monkeypatch.setattr(torch_fp8, "COMPILER", "eager")
+    if device.type == "cpu":
+        monkeypatch.setattr(products, "PEER_BACKEND", "native")
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_on_the_cpu)
+
+
+def parse(*argv):
+    parser = argparse.ArgumentParser()
+    _bench.add_arguments(parser)
+    return parser.parse_args(argv)
+
+
+def bench(capsys, device, *argv):
+    status = command.run(parse(*argv, "--rounds", "2"), device)
+    return status, capsys.readouterr().out
+
+
+def swept(tmp_path, device, *argv):
+    path = tmp_path / "plans.csv"
+    status = sweep.run(sweep.parse_arguments([*argv, "--csv", str(path), "--rounds", "1", "--turn-ms", "0.1"]), device)
+    with path.open() as file:
+        return status, list(csv.DictReader(file))
+
+
+def spoil_products(monkeypatch, when):
+    """Doubles the result of the calls whose `a` and keyword arguments `when` picks."""
+    scaled_mm = gemm8.scaled_mm
+    monkeypatch.setattr(
+        gemm8, "scaled_mm", lambda a, b, **options: scaled_mm(a, b, **options).mul_(2 if when(a, options) else 1)
+    )
+
+
+class TestTiming:
+    @pytest.fixture
+    def calls(self, monkeypatch):
+        """A log of (name, copy), and a maker of candidates that advance a simulated clock."""
+        log, now = [], [0.0]
+        monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+        def candidate(name, microseconds):
+            def call(copy):
+                log.append((name, copy))
+                now[0] += next(microseconds) / 1e6
+
+            return call
+
+        return log, candidate
+
+    def test_gives_the_median_per_call(self, calls):
+        _, candidate = calls
+        stalls = itertools.cycle([20] * 1999 + [10**6])
+        times = timing.compare({"a": candidate("a", stalls), "b": candidate("b", itertools.repeat(9000))}, CPU)
+        assert times == pytest.approx({"a": 20, "b": 9000})
+
+    def test_rotates_the_copies_and_shuffles_turns_of_4_ms(self, calls):
+        log, candidate = calls
+        timing.compare({name: candidate(name, itertools.repeat(50)) for name in "abc"}, CPU, copies=5)
+        assert [copy for _, copy in log] == [0, 1, 2, 3, 4] * (len(log) // 5)
+        calls_per_turn = 4000 // 50
+        turns = [name for name, _ in log[-40 * 3 * calls_per_turn :: calls_per_turn]]
+        rounds = {tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)}
+        assert len(rounds) > 1
+        assert rounds <= set(itertools.permutations("abc"))
+
+    def test_picks_the_fastest(self, calls):
+        _, candidate = calls
+        candidates = {f"{us} us": candidate(us, itertools.repeat(us)) for us in (90, 70, 41, 40, 80, 42)}
+        assert timing.fastest(candidates, CPU) == "40 us"
+
+    def test_replays_every_copy_and_survives_a_failed_candidate(self, device):
+        counts = torch.zeros(3, device=device)
+
+        def fails_on_the_last_copy(copy):
+            return torch.ones(2, device=device) + torch.ones(2 + copy // 2, device=device)
+
+        with pytest.raises(RuntimeError, match="size of tensor"), torch.inference_mode():
+            timing.compare({"broken": fails_on_the_last_copy}, device, copies=3)
+        times = timing.compare({"count": lambda copy: counts[copy].add_(1)}, device, copies=3, rounds=2)
+        assert times["count"] > 0
+        assert counts[1] == counts[2] >= 4
+
+
+def test_rotation_covers_256_mb_with_distinct_copies_of_one_layout():
+    assert data.copies_needed(torch.empty(28672, 4096, dtype=torch.int8, device="meta")) == 3
+    weight = gemm8.quantize(torch.randn(130, 256), "group").mT
+    copies = data.rotation(weight, 3)
+    for part in ("data", "scale"):
+        assert len({getattr(each, part).data_ptr() for each in [weight, *copies]}) == 4
+        assert {getattr(each, part).stride() for each in copies} == {getattr(weight, part).stride()}
+    torch.testing.assert_close(real(copies[2]), gemm8.dequantize(weight.mT).mT.double())
+
+
+def test_floor_is_the_larger_of_memory_time_and_tensor_core_time():
+    assert Product(64, 28672, 4096).floor_us == pytest.approx(38.5, abs=0.05)
+    assert Product(4096, 4096, 4096).floor_us == pytest.approx(80.8, abs=0.05)
+
+
+def test_suites_have_their_published_sizes():
+    sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
+    products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
+    others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2}
+    assert sizes == products | others
+
+
+def test_repack_operands_have_the_awkward_layouts(monkeypatch):
+    monkeypatch.setattr(data, "ROTATION_BYTES", 1)
+    assert Product(4, 32, 64, row_major=True).operands(CPU).weights[0].data.stride() == (32, 1)
+    ragged = Product(4, 32, 68).operands(CPU)
+    assert (ragged.a.data.stride(), ragged.weights[0].data.stride()) == ((68, 1), (1, 68))
+
+
+@pytest.mark.parametrize(
+    ("overhead", "mean", "worst"), [(False, math.sqrt(2), ("slow", 0.5)), (True, math.sqrt(0.5), ("slow", 2))]
+)
+def test_summary_is_the_geometric_mean_with_the_worst_shape(overhead, mean, worst):
+    results = [
+        Result("fast", {"default": Times(1, 4)}, twin_ratio=1.01),
+        Result("slow", {"default": Times(6, 3)}),
+        Result("lonely", {"default": Times(5, None)}, error="no peer"),
+    ]
+    report = Report("toy", Table("title", [], overhead), results)
+    summary = report.json()["summary"]["default"]
+    assert summary["geometric_mean"] == pytest.approx(mean)
+    assert (summary["worst_shape"], summary["worst_ratio"]) == worst
+    assert report.text().splitlines()[-3:] == [
+        f"default: geometric mean {mean:.3f} over 2 of 3 shapes, worst {worst[1]:.3f} at slow",
+        "twin: 1.010, from 1.010 to 1.010",
+        "FAILED lonely: no peer",
+    ]
+
+
+@pytest.mark.usefixtures("toy_suites")
+class TestSuites:
+    @pytest.mark.slow
+    @pytest.mark.parametrize("suite", SUITES)
+    def test_every_suite_passes_its_checks_and_is_timed(self, capsys, device, suite):
+        status, output = bench(capsys, device, suite, "--json")
+        document = json.loads(output)
+        shapes = [shape for table in document["tables"] for shape in table["shapes"]]
+        assert [shape["error"] for shape in shapes if shape["error"]] == []
+        assert status == 0
+        assert [shape["shape"] for shape in shapes] == [case.name for table in SUITES[suite] for case in table.cases]
+        assert all(shape["variants"] and all(v["ratio"] > 0 for v in shape["variants"].values()) for shape in shapes)
+        assert all(table["twin_ratio"] > 0 for table in document["tables"])
+        assert document["versions"]["torch"] == torch.__version__
+        assert document["hardware"]["device"]
+
+    def test_decode_table_has_every_variant(self, capsys, device):
+        status, output = bench(capsys, device, "decode")
+        assert status == 0
+        summaries = [line.split(":")[0] for line in output.splitlines() if "geometric mean" in line]
+        assert summaries == ["default", "constant_b", "default, kernel between", "constant_b, kernel between"]
+        assert "\n1x256x384 " in output
+
+    def test_a_wrong_result_is_not_timed_and_the_rest_goes_on(self, capsys, monkeypatch, device):
+        spoil_products(monkeypatch, lambda a, options: a.shape[0] == 1 and options.get("constant_b"))
+        status, output = bench(capsys, device, "decode", "--json")
+        wrong, right = json.loads(output)["tables"][0]["shapes"]
+        assert status == 1
+        assert wrong["error"].startswith("constant_b is 1 off float64")
+        assert wrong["variants"] == {}
+        assert right["error"] is None
+
+    def test_a_wrong_peer_is_reported(self, capsys, monkeypatch, device):
+        spoil_products(monkeypatch, lambda a, options: "backend" in options)
+        status, output = bench(capsys, device, "large")
+        assert status == 1
+        assert "FAILED 20x256x384: no peer: cuBLASLt #0, tensor scales is 1 off float64" in output
+
+
+def test_a_refused_peer_is_reported_and_gemm8_is_still_timed(capsys, monkeypatch):
+    monkeypatch.setattr(data, "ROTATION_BYTES", 1)
+    monkeypatch.setitem(SUITES, "large", [Table("title", [ProductCase(Product(4, 32, 64))])])
+    status, output = bench(capsys, CPU, "large", "--json")
+    (shape,) = json.loads(output)["tables"][0]["shapes"]
+    assert status == 1
+    assert shape["error"].startswith("no peer: cuBLASLt has no algorithm")
+    assert shape["variants"]["default"]["gemm8_us"] > 0
+    assert shape["variants"]["default"]["ratio"] is None
+
+
+def test_says_when_a_gpu_is_needed(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert _bench.main(parse("decode", "host")) == 2
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert "an NVIDIA GPU is needed for decode, host" in output.err
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"), [(["decod"], "invalid choice: 'decod'"), (["mid", "--rounds", "0"], "whole number above 0")]
+)
+def test_refuses_bad_arguments(capsys, argv, message):
+    with pytest.raises(SystemExit):
+        parse(*argv)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("toy_suites")
+class TestSweep:
+    @pytest.mark.slow
+    @pytest.mark.parametrize("suite", ["decode", "block", "batched", "weight-only", "repack", "epilogue"])
+    def test_writes_a_row_for_each_plan(self, capsys, tmp_path, device, suite):
+        status, rows = swept(tmp_path, device, suite, "--constant-b")
+        output = capsys.readouterr().out
+        assert status == 0, output
+        assert sum(row["is_default"] == "1" for row in rows) == len(SUITES[suite][0].cases)
+        assert all(row["ok"] == "1" and float(row["measured_us"]) > 0 and float(row["peer_us"]) > 0 for row in rows)
+        assert f"{suite}: peer / default " in output
+
+    @pytest.fixture
+    def two_stages_allowed(self, monkeypatch):
+        """The CPU's kernels have no settings. This makes them accept, and ignore, `stages=2`."""
+        force = _inspect.force
+        monkeypatch.setattr(_inspect, "force", lambda c: force(c.replace(stages=0) if c.stages == 2 else c))
+
+    @ON_CPU
+    @pytest.mark.usefixtures("two_stages_allowed")
+    def test_varies_the_fastest_plans_and_skips_what_is_refused(self, tmp_path, device):
+        status, rows = swept(tmp_path, device, "large", "--within", "1e9", "--vary", "stages=0,2,3", "--vary", "band=4")
+        estimated = sorted((row for row in rows if row["estimate_us"]), key=lambda row: float(row["measured_us"]))
+        varied = [(row["kernel"], row["stages"], row["band"]) for row in rows if not row["estimate_us"]]
+        assert status == 0
+        assert {row["kernel"] for row in estimated} == set(_inspect.kernel_names(device))
+        assert varied == [(row["kernel"], "2", "1") for row in estimated[:2]]
+
+    @ON_CPU
+    @pytest.mark.usefixtures("two_stages_allowed")
+    def test_marks_a_plan_that_differs_from_the_default(self, capsys, monkeypatch, tmp_path, device):
+        multiply = Operands.multiply
+
+        def off_when_forced(self, copy, config=None, **options):
+            result = multiply(self, copy, config, **options)
+            result[-1, -1:].add_(int(config is not None and "backend" not in options))
+            return result
+
+        monkeypatch.setattr(Operands, "multiply", off_when_forced)
+        status, rows = swept(tmp_path, device, "large", "--vary", "stages=2")
+        assert status == 1
+        assert {(row["is_default"], row["ok"]) for row in rows} == {("1", "1"), ("0", "0")}
+        assert "differs from the default plan" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("variation", ["kernel=wide", "stages", "stages=two", "share=all"])
+def test_sweep_refuses_a_variation_that_it_cannot_apply(capsys, variation):
+    with pytest.raises(SystemExit):
+        sweep.parse_arguments(["mid", "--csv", "plans.csv", "--vary", variation])
+    assert f"cannot vary {variation!r}" in capsys.readouterr().err
+
+
+def test_random_shapes_are_repeatable_aligned_and_not_round():
+    shapes = sweep.random_products(500, seed=1)
+    assert shapes == sweep.random_products(500, seed=1) != sweep.random_products(500, seed=2)
+    assert all(shape.m % 8 and shape.n % 16 == 0 and shape.k % 16 == 0 for shape in shapes)
