@@ -21,6 +21,7 @@ struct Config {
   int blocks = 0;          // size of the grid
   int band = 1;            // rows of tiles that are walked together, to keep their operands in L2
   int prefetch_steps = 0;  // steps of weights sent to L2 while the previous kernel ends
+  int algorithm = 0;       // place in the list that cuBLASLt proposes
 
   bool operator==(const Config&) const = default;
 };

@@ -1,0 +1,3 @@
+add_executable(quantize_and_multiply quantize_and_multiply.cpp)
+target_link_libraries(quantize_and_multiply PRIVATE gemm8::gemm8)
+add_test(NAME example COMMAND quantize_and_multiply)

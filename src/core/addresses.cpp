@@ -1,0 +1,127 @@
+#include "core/addresses.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/text.h"
+
+namespace gemm8::detail {
+namespace {
+
+std::int64_t address_of(const View& view) { return reinterpret_cast<std::intptr_t>(view.data); }
+
+/// Bytes from the first element's start to the last one's end, leaving out axes that step by multiples of `period`.
+std::int64_t extent(const View& view, std::int64_t period = 0) {
+  std::int64_t bytes = size_of(view.dtype);
+  for (int axis = 0; axis < view.shape.size(); ++axis) {
+    const std::int64_t step = view.strides[axis] * size_of(view.dtype);
+    if (period == 0 || step % period != 0) bytes += (view.shape[axis] - 1) * step;
+  }
+  return bytes;
+}
+
+/// Slices of one buffer, such as its left and right columns, interleave: modulo a stride they lie side by side.
+bool interleaved(const View& first, const View& second) {
+  return std::any_of(first.strides.begin(), first.strides.end(), [&](std::int64_t stride) {
+    const std::int64_t period = stride * size_of(first.dtype);
+    if (period <= 0) return false;
+    const std::int64_t gap = ((address_of(second) - address_of(first)) % period + period) % period;
+    return extent(first, period) <= gap && gap + extent(second, period) <= period;
+  });
+}
+
+bool same_elements(const View& first, const View& second) {
+  if (first.data != second.data || first.dtype != second.dtype || first.shape != second.shape) return false;
+  for (int axis = 0; axis < first.shape.size(); ++axis)
+    if (first.shape[axis] > 1 && first.strides[axis] != second.strides[axis]) return false;
+  return true;
+}
+
+/// The memory that one call touches. Add what it writes first.
+class Footprint {
+ public:
+  explicit Footprint(Workspace workspace)
+      : workspace_(workspace.data, DType::int8, Device::cpu(), {static_cast<std::int64_t>(workspace.bytes)}, {1}) {
+    writes("the workspace", workspace_);
+  }
+
+  void writes(const char* name, const View& view) {
+    if (const Span span = checked(name, view); span.view) written_[count_++] = span;
+  }
+  void reads(const char* name, const View& view) const { checked(name, view); }
+  void reads(const char* name, const Scale& scale) const { reads(name, scale.grid); }
+  void writes(const char* name, const std::optional<MutableView>& view) {
+    if (view) writes(name, *view);
+  }
+  void reads(const char* name, const std::optional<View>& view) const {
+    if (view) reads(name, *view);
+  }
+
+ private:
+  struct Span {
+    const char* name;
+    const View* view;
+    std::int64_t begin, end;
+  };
+
+  Span checked(const char* name, const View& view) const {
+    if (std::find(view.shape.begin(), view.shape.end(), 0) != view.shape.end()) return {};
+    if (!view.data) refuse(name, " has a null data pointer.");
+    if (address_of(view) % size_of(view.dtype) != 0)
+      refuse(name, " is ", view.dtype, ", but its address is not a multiple of ", size_of(view.dtype), " bytes.");
+    const Span span{name, &view, address_of(view), address_of(view) + extent(view)};
+    for (int i = 0; i < count_; ++i) {
+      const Span& other = written_[i];
+      if (span.begin < other.end && other.begin < span.end && !interleaved(view, *other.view) &&
+          !interleaved(*other.view, view))
+        refuse(other.name, " overlaps ", name, " in memory. Give ", other.name, " memory of its own.");
+    }
+    return span;
+  }
+
+  View workspace_;
+  std::array<Span, 4> written_{};
+  int count_ = 0;
+};
+
+}  // namespace
+
+void check_addresses(const Matmul& product, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", product.out);
+  call.writes("amax", product.amax);
+  call.writes("out_group_scales", product.out_group_scales);
+  call.reads("a", product.a);
+  call.reads("b", product.b);
+  call.reads("scale_a", product.scale_a);
+  call.reads("scale_b", product.scale_b);
+  call.reads("bias", product.bias);
+  call.reads("out_scale", product.out_scale);
+  if (product.addend && !same_elements(*product.addend, product.out)) call.reads("addend", *product.addend);
+  if (product.up) {
+    call.reads("up.b", product.up->b);
+    call.reads("up.scale_b", product.up->scale_b);
+    call.reads("up.bias", product.up->bias);
+  }
+}
+
+void check_addresses(const Quantize& quantization, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", quantization.out);
+  call.writes("scale", quantization.scale);
+  if (quantization.norm) {
+    call.writes("residual", quantization.norm->residual);
+    call.reads("weight", quantization.norm->weight);
+  }
+  call.reads("x", quantization.x);
+  if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
+}
+
+void check_addresses(const Dequantize& dequantization, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", dequantization.out);
+  call.reads("data", dequantization.data);
+  call.reads("scale", dequantization.scale);
+}
+
+}  // namespace gemm8::detail

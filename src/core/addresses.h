@@ -1,0 +1,13 @@
+// The checks that depend on where tensors lie: null and misaligned pointers, and writes that would change an input.
+#pragma once
+
+#include "gemm8/gemm8.h"
+
+namespace gemm8::detail {
+
+/// `workspace` is the part that the plan uses.
+void check_addresses(const Matmul& product, Workspace workspace);
+void check_addresses(const Quantize& quantization, Workspace workspace);
+void check_addresses(const Dequantize& dequantization, Workspace workspace);
+
+}  // namespace gemm8::detail

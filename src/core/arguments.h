@@ -1,0 +1,46 @@
+// The checks and conversions that the arguments of every operation share.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/problem.h"
+
+namespace gemm8::detail {
+
+constexpr std::int64_t kSizeLimit = std::int64_t{1} << 31;
+inline constexpr std::initializer_list<DType> kWideTypes{DType::fp32, DType::bf16, DType::fp16};
+inline constexpr std::initializer_list<DType> k8BitTypes{DType::e4m3, DType::e5m2, DType::int8};
+
+std::int64_t element_count(const Dims& shape);
+/// `shape` without its last two axes.
+Dims batch_axes(const Dims& shape);
+
+/// Which of an operand's last two axes is K.
+enum class KAxis { last, second_last };
+
+/// Turns the views of one call into matrices over the call's batch axes.
+class Arguments {
+ public:
+  /// `first` decides the device.
+  Arguments(const char* first_name, const View& first, const Dims& batch_shape);
+
+  Batch batch() const { return batch_; }
+
+  /// Checks a view's sizes, strides and device, and its type unless `types` is empty.
+  void check(const char* name, const View& view, std::initializer_list<DType> types = {}) const;
+  /// The same, and that it has this shape and no two of its elements share memory.
+  void check_output(const char* name, const View& view, const Dims& shape, std::initializer_list<DType> types) const;
+
+  /// The matrix with K along its columns. A vector is one row.
+  Matrix matrix(const View& view, KAxis k_axis = KAxis::last) const;
+  /// Checks that the scale is a grid over the operand.
+  ScaleGrid scale(const char* name, const Scale& scale, const char* operand_name, const View& operand,
+                  KAxis k_axis = KAxis::last) const;
+
+ private:
+  const char* first_name_;
+  Device device_;
+  Batch batch_;
+};
+
+}  // namespace gemm8::detail

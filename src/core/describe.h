@@ -1,0 +1,12 @@
+// Validation: from the caller's views to problems, or to an `Error` that says what is wrong.
+#pragma once
+
+#include "core/problem.h"
+
+namespace gemm8::detail {
+
+GEMM8_API Problem describe(const Matmul& product);
+Cast describe(const Quantize& quantization);
+Copy describe(const Dequantize& dequantization);
+
+}  // namespace gemm8::detail

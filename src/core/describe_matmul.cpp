@@ -1,0 +1,196 @@
+#include <algorithm>
+
+#include "core/arguments.h"
+#include "core/describe.h"
+#include "core/text.h"
+
+namespace gemm8::detail {
+namespace {
+
+constexpr int kInt8KLimit = 1 << 17;  // 128 * 128 * K must fit an int32
+
+bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
+
+struct Sizes {
+  Dims batch;
+  std::int64_t m, n, k;  // n counts the output's columns
+};
+
+Sizes sizes_of(const Matmul& product) {
+  const Dims &a = product.a.shape, &b = product.b.shape;
+  if (a.size() == 0 || b.size() == 0) refuse("a is ", a, " and b is ", b, ", but each needs at least one axis.");
+  Sizes sizes{.batch = batch_axes(a.size() > b.size() ? a : b),
+              .m = a.size() > 1 ? a[a.size() - 2] : 1,
+              .n = b.size() > 1 ? b[b.size() - 1] : 1,
+              .k = a[a.size() - 1]};
+  if (const std::int64_t b_k = b[std::max(b.size() - 2, 0)]; b_k != sizes.k)
+    refuse("a is ", a, " and b is ", b, ", so K is both ", sizes.k, " and ", b_k,
+           ". b must be [K, N]: transpose a weight that is stored as [N, K].");
+  for (int place = 3; place <= std::min(a.size(), b.size()); ++place) {
+    const std::int64_t of_a = a[a.size() - place], of_b = b[b.size() - place];
+    if (of_a != of_b && of_a != 1 && of_b != 1)
+      refuse("a is ", a, " and b is ", b, ", whose batch axes do not broadcast. Each pair must be equal, or one be 1.");
+    sizes.batch[sizes.batch.size() + 2 - place] = of_a == 1 ? of_b : of_a;
+  }
+  if (is_gated(product.activation) && !product.up) {
+    if (sizes.n % 2 != 0)
+      refuse("b is ", b, ", but a gated activation needs an even width: the gate's columns, then the up projection's.");
+    sizes.n /= 2;
+  }
+  return sizes;
+}
+
+Dims output_shape(const Matmul& product, const Sizes& sizes) {
+  Dims shape = sizes.batch;
+  if (product.a.shape.size() > 1) shape.push_back(sizes.m);
+  if (product.b.shape.size() > 1) shape.push_back(sizes.n);
+  return shape;
+}
+
+bool broadcasts_to(const Dims& shape, const Dims& target) {
+  const int missing = target.size() - shape.size();
+  if (missing < 0) return false;
+  for (int axis = 0; axis < shape.size(); ++axis)
+    if (shape[axis] != 1 && shape[axis] != target[missing + axis]) return false;
+  return true;
+}
+
+/// A matrix for a view that broadcasts to the output, which lacks an axis for each operand that is a vector.
+Matrix output_matrix(const Arguments& arguments, const Matmul& product, const View& view) {
+  const bool has_rows = product.a.shape.size() > 1, has_cols = product.b.shape.size() > 1;
+  if (has_rows && has_cols) return arguments.matrix(view);
+  View full = view;
+  full.shape.push_back(1);
+  full.strides.push_back(0);
+  return arguments.matrix(has_cols && view.shape.size() > 0 ? full.transposed() : full);
+}
+
+void check_operand_types(DType a, DType b, std::int64_t k) {
+  const bool weight_only = size_of(a) == 2 && size_of(b) == 1;
+  if (a != b && !(is_fp8(a) && is_fp8(b)) && !weight_only)
+    refuse("a has dtype ", a, " and b has dtype ", b,
+           ". Use two FP8 types, the same type twice, or a bf16 or fp16 a with an 8-bit b.");
+  if (a == DType::int8 && k >= kInt8KLimit)
+    refuse("K is ", k, ", but int8 x int8 is summed in int32, so K must be below 131072 (2^17). Split the call.");
+}
+
+struct ProjectionNames {
+  const char *b, *scale, *bias;
+};
+
+Projection describe_projection(const Arguments& arguments, const Sizes& sizes, ProjectionNames names, const View& b,
+                               const Scale& scale, const std::optional<View>& bias) {
+  Projection projection{.b = arguments.matrix(b, KAxis::second_last),
+                        .scale = arguments.scale(names.scale, scale, names.b, b, KAxis::second_last),
+                        .bias = {}};
+  if (sizes.k <= 1) projection.b.col_stride = 1;
+  if (bias) {
+    arguments.check(names.bias, *bias, kWideTypes);
+    const std::int64_t width = b.shape.size() > 1 ? b.shape[b.shape.size() - 1] : 1;
+    Dims widest = sizes.batch;
+    widest.push_back(1);
+    widest.push_back(width);
+    if (!broadcasts_to(bias->shape, widest))
+      refuse(names.bias, " has shape ", bias->shape, ", but ", names.b, " is ", b.shape, ". Use [", width, "]",
+             sizes.batch.size() ? text(" or ", widest) : "", ", or pass a whole matrix as the addend.");
+    projection.bias = arguments.matrix(*bias);
+  }
+  return projection;
+}
+
+/// The rows of `whole` from `first` on.
+Projection rows_from(Projection whole, int first) {
+  const auto advance = [&](Matrix& matrix, std::int64_t stride) {
+    if (!matrix.present) return;  // integers, since a plan may be made before the pointers exist
+    matrix.data = reinterpret_cast<char*>(reinterpret_cast<std::intptr_t>(matrix.data) +  // NOLINT(*-no-int-to-ptr)
+                                          first * stride * size_of(matrix.dtype));
+  };
+  advance(whole.b, whole.b.row_stride);
+  advance(whole.bias, whole.bias.col_stride);
+  whole.scale.first_row = first;
+  return whole;
+}
+
+void describe_weights(const Arguments& arguments, const Matmul& product, const Sizes& sizes, Problem& problem) {
+  problem.weights[0] =
+      describe_projection(arguments, sizes, {"b", "scale_b", "bias"}, product.b, product.scale_b, product.bias);
+  if (product.up) {
+    const UpProjection& up = *product.up;
+    if (!problem.gated()) refuse("a pair of weights needs a gated activation. Use swiglu or geglu, or one weight.");
+    arguments.check("up.b", up.b, {product.b.dtype});
+    if (up.b.shape != product.b.shape)
+      refuse("the gate is ", product.b.shape, " and the up projection is ", up.b.shape, ". Give both one shape.");
+    problem.weights[1] =
+        describe_projection(arguments, sizes, {"up.b", "up.scale_b", "up.bias"}, up.b, up.scale_b, up.bias);
+  } else if (problem.gated()) {
+    problem.weights[1] = rows_from(problem.weights[0], problem.n);
+  }
+}
+
+void check_one_element(const Arguments& arguments, const char* name, const View& view,
+                       std::initializer_list<DType> types) {
+  arguments.check(name, view, types);
+  if (element_count(view.shape) != 1) refuse(name, " has shape ", view.shape, ", but must have one element.");
+}
+
+void describe_outputs(const Arguments& arguments, const Matmul& product, const Dims& shape, Problem& problem) {
+  arguments.check_output("out", product.out, shape, {DType::fp32, DType::bf16, DType::fp16, DType::e4m3, DType::e5m2});
+  problem.out = output_matrix(arguments, product, product.out);
+  if (product.addend) {
+    arguments.check("addend", *product.addend, kWideTypes);
+    if (!broadcasts_to(product.addend->shape, shape))
+      refuse("addend has shape ", product.addend->shape, ", which does not broadcast to the output's ", shape, ".");
+    problem.addend = output_matrix(arguments, product, *product.addend);
+  }
+  if (product.out_scale.grid) check_one_element(arguments, "out_scale", *product.out_scale.grid, kWideTypes);
+  problem.out_scale = arguments.scale("out_scale", product.out_scale, "out", product.out);
+  if (product.amax) {
+    check_one_element(arguments, "amax", *product.amax, {DType::fp32});
+    problem.amax = arguments.matrix(*product.amax);
+  }
+  if (product.out_group_scales) {
+    if (!is_fp8(product.out.dtype) || product.b.shape.size() < 2)
+      refuse("out_group_scales needs an e4m3 or e5m2 out with an N axis, but out is ", product.out.dtype, " ", shape,
+             ".");
+    if (product.out_scale.grid || product.out_scale.value != 1)
+      refuse("out_scale and out_group_scales are both set. Use one of them.");
+    arguments.check_output("out_group_scales", *product.out_group_scales, scale_shape(shape, Scaling::group),
+                           {DType::fp32});
+    static_cast<Matrix&>(problem.out_group_scales) = output_matrix(arguments, product, *product.out_group_scales);
+  }
+}
+
+}  // namespace
+
+Problem describe(const Matmul& product) {
+  if (product.activation > Activation::geglu || product.accumulate > Accumulate::fast ||
+      product.backend > Backend::cublaslt)
+    refuse("activation, accumulate or backend holds a value that its enum does not name.");
+  const Sizes sizes = sizes_of(product);
+  const Arguments arguments("a", product.a, sizes.batch);
+  arguments.check("b", product.b);
+  check_operand_types(product.a.dtype, product.b.dtype, sizes.k);
+
+  Problem problem;
+  problem.device = product.a.device;
+  problem.m = static_cast<int>(sizes.m);
+  problem.n = static_cast<int>(sizes.n);
+  problem.k = static_cast<int>(sizes.k);
+  problem.activation = product.activation;
+  problem.accumulate = product.accumulate;
+  problem.backend = product.backend;
+  problem.constant_b = product.constant_b;
+  problem.batch = arguments.batch();
+  problem.a = arguments.matrix(product.a);
+  if (sizes.k <= 1) problem.a.col_stride = 1;
+  problem.scale_a = arguments.scale("scale_a", product.scale_a, "a", product.a);
+  describe_weights(arguments, product, sizes, problem);
+  describe_outputs(arguments, product, output_shape(product, sizes), problem);
+  return problem;
+}
+
+}  // namespace gemm8::detail
+
+gemm8::Dims gemm8::output_shape(const Matmul& product) {
+  return detail::output_shape(product, detail::sizes_of(product));
+}

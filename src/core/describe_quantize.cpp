@@ -1,0 +1,82 @@
+#include "core/arguments.h"
+#include "core/describe.h"
+#include "core/text.h"
+
+namespace gemm8::detail {
+namespace {
+
+/// Starts an operation on a tensor whose last axis is K.
+template <class Operation>
+Operation over(const char* name, const View& view, const Arguments& arguments) {
+  const int rank = view.shape.size();
+  if (rank == 0) refuse(name, " has no axes. Give it at least one, which is K.");
+  Operation operation;
+  operation.device = view.device;
+  operation.m = rank > 1 ? static_cast<int>(view.shape[rank - 2]) : 1;
+  operation.k = static_cast<int>(view.shape[rank - 1]);
+  operation.batch = arguments.batch();
+  return operation;
+}
+
+void describe_scale(const Arguments& arguments, const Quantize& quantization, Cast& cast) {
+  if (quantization.scale.has_value() == quantization.static_scale.has_value())
+    refuse("set either scale, to receive computed scales, or static_scale.");
+  if (quantization.scaling > Scaling::block) refuse("scaling holds a value that its enum does not name.");
+  if (!(quantization.amax_limit > 0)) refuse("amax_limit is ", quantization.amax_limit, ", but must be above 0.");
+  cast.computes_scale = quantization.scale.has_value();
+  if (cast.computes_scale) {
+    arguments.check_output("scale", *quantization.scale, scale_shape(quantization.x.shape, quantization.scaling),
+                           {DType::fp32});
+    static_cast<Matrix&>(cast.scale) = arguments.matrix(*quantization.scale);
+    cast.scale.row_shift = quantization.scaling == Scaling::block ? kGroupShift : 0;
+    cast.scaling = quantization.scaling;
+    cast.power_of_two = quantization.power_of_two;
+    cast.amax_limit = quantization.amax_limit;
+  } else {
+    if (quantization.power_of_two || quantization.amax_limit != INFINITY)
+      refuse("power_of_two and amax_limit shape a computed scale, but a static scale is given. Leave them out.");
+    cast.scale = arguments.scale("scale", *quantization.static_scale, "x", quantization.x);
+  }
+}
+
+void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& x, Cast& cast) {
+  arguments.check("weight", norm.weight, kWideTypes);
+  if (norm.weight.shape != Dims{cast.k})
+    refuse("weight has shape ", norm.weight.shape, ", but x is ", x.shape, ". Use [", cast.k, "].");
+  if (!(norm.eps >= 0)) refuse("eps is ", norm.eps, ", but must be 0 or more.");
+  cast.norm_weight = arguments.matrix(norm.weight);
+  cast.eps = norm.eps;
+  if (norm.residual) {
+    arguments.check_output("residual", *norm.residual, x.shape, kWideTypes);
+    cast.residual = arguments.matrix(*norm.residual);
+  }
+}
+
+}  // namespace
+
+Cast describe(const Quantize& quantization) {
+  const View& x = quantization.x;
+  const Arguments arguments("x", x, batch_axes(x.shape));
+  arguments.check("x", x, kWideTypes);
+  Cast cast = over<Cast>("x", x, arguments);
+  arguments.check_output("out", quantization.out, x.shape, k8BitTypes);
+  cast.x = arguments.matrix(x);
+  cast.out = arguments.matrix(quantization.out);
+  describe_scale(arguments, quantization, cast);
+  if (quantization.norm) describe_norm(arguments, *quantization.norm, x, cast);
+  return cast;
+}
+
+Copy describe(const Dequantize& dequantization) {
+  const View& data = dequantization.data;
+  const Arguments arguments("data", data, batch_axes(data.shape));
+  arguments.check("data", data, k8BitTypes);
+  Copy copy = over<Copy>("data", data, arguments);
+  arguments.check_output("out", dequantization.out, data.shape, kWideTypes);
+  copy.from = arguments.matrix(data);
+  copy.to = arguments.matrix(dequantization.out);
+  copy.scale = arguments.scale("scale", dequantization.scale, "data", data);
+  return copy;
+}
+
+}  // namespace gemm8::detail

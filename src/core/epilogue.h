@@ -1,0 +1,140 @@
+// What happens to a sum after its scales and bias, for every back end. Each step takes a few values at once, so that
+// its run-time branch is paid once for all of them.
+#pragma once
+
+#include "core/packet.h"
+#include "core/problem.h"
+
+#ifdef __CUDACC__
+#include "cuda/ptx/math.cuh"
+#endif
+
+namespace gemm8::detail {
+
+/// With `Approximate`, the smooth activations share one tanh instruction; without it they have full precision.
+template <bool Approximate, int N>
+GEMM8_INLINE void activate(float (&values)[N], Activation activation) {
+  if (activation == Activation::none) return;
+  const bool silu = activation == Activation::silu || activation == Activation::swiglu;
+  if (activation == Activation::relu) {
+    GEMM8_UNROLL
+    for (float& x : values) x = x < 0 ? 0 : x;
+  } else if constexpr (Approximate) {
+#ifdef __CUDA_ARCH__
+    // Each is x/2 * (1 + tanh(x * polynomial(x^2))).
+    if (activation == Activation::gelu) {
+      GEMM8_UNROLL
+      for (float& x : values) {
+        // A minimax fit, within 3e-5 of the erf form. Beyond |x| = 7 the tanh is 1 and the polynomial would turn back.
+        const float square = fminf(x * x, 49.F), half = 0.5F * x;
+        x = half + half * ptx::tanh_approx(x * (0.79750788F + square * (0.037005646F + square * -3.5151679e-4F)));
+      }
+    } else {
+      const float linear = silu ? 1.F : 1.59576912F, cubic = silu ? 0.F : 0.28541926F;  // in powers of x/2
+      GEMM8_UNROLL
+      for (float& x : values) {
+        const float half = 0.5F * x;
+        x = half + half * ptx::tanh_approx(half * (linear + cubic * half * half));
+      }
+    }
+#endif
+  } else if (activation == Activation::gelu) {
+    GEMM8_UNROLL
+    for (float& x : values) x = 0.5F * x * erfcf(-0.70710678F * x);
+  } else {
+    // 1 + tanh(u) is 2 / (1 + exp(-2u)), which does not cancel in the negative tail.
+    GEMM8_UNROLL
+    for (float& x : values) x = x / (1 + expf(silu ? -x : -x * (1.59576912F + 0.07135482F * x * x)));
+  }
+}
+
+/// Where a value belongs in the output. Values that are not `live` lie beyond its edge.
+struct Place {
+  int row, col;
+  bool live;
+};
+
+template <int N, class Placer>
+GEMM8_INLINE void raise_amax(float& amax, const float (&values)[N], Placer place) {
+  GEMM8_UNROLL
+  for (int i = 0; i < N; ++i) amax = fmaxf(amax, place(i).live ? finite_magnitude(values[i]) : 0.F);
+}
+
+/// A value as `encode<Type>` should get it.
+template <DType Type>
+GEMM8_INLINE float scaled_for_output(float value, float inverse_scale) {
+  return is_fp8(Type) ? keep_non_finite(value * inverse_scale, value) : value * inverse_scale;
+}
+
+/// One batch entry's output, with the steps that follow the activation.
+struct Destination {
+  Destination() = default;
+  GEMM8_INLINE Destination(const Problem& problem, int batch_index)
+      : out(problem.out.address(problem.batch, batch_index)),
+        addend(problem.addend.present ? problem.addend.address(problem.batch, batch_index) : nullptr),
+        row_stride(problem.out.row_stride),
+        col_stride(problem.out.col_stride),
+        addend_row_stride(problem.addend.row_stride),
+        addend_col_stride(problem.addend.col_stride),
+        inverse_scale(1 / problem.out_scale.at(problem.batch, 0, 0)),
+        dtype(problem.out.dtype),
+        addend_dtype(problem.addend.dtype),
+        tracks_amax(problem.amax.present) {}
+
+  /// `place(i)` is the `Place` of value i.
+  template <int N, class Placer>
+  GEMM8_INLINE void add_addend(float (&values)[N], Placer place) const {
+    with_wide_type(addend_dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      Bits<kType> loaded[N];  // all loads first, so that their latencies overlap
+      GEMM8_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const Place at = place(i);
+        const auto* row = reinterpret_cast<const Bits<kType>*>(addend) + at.row * addend_row_stride;
+        loaded[i] = at.live ? row[at.col * addend_col_stride] : 0;
+      }
+      GEMM8_UNROLL
+      for (int i = 0; i < N; ++i) values[i] += decode<kType>(loaded[i]);
+    });
+  }
+
+  /// Finishes and stores the first `count` of a row's neighbouring values, from (row, col) on.
+  template <int N>
+  GEMM8_INLINE void write(float (&values)[N], int row, int col, int count, float& amax) const {
+    const auto place = [&](int i) { return Place{row, col + i, i < count}; };
+    if (addend) add_addend(values, place);
+    if (tracks_amax) raise_amax(amax, values, place);
+    with_output_type(dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      GEMM8_UNROLL
+      for (float& value : values) value = scaled_for_output<kType>(value, inverse_scale);
+      Packet<kType, N>::of(values).store(out + (row * row_stride + col * col_stride) * size_of(kType), col_stride,
+                                         count);
+    });
+  }
+
+  char* out;
+  const char* addend;
+  std::int64_t row_stride, col_stride, addend_row_stride, addend_col_stride;
+  float inverse_scale;
+  DType dtype, addend_dtype;
+  bool tracks_amax;
+};
+
+/// What the epilogue multiplies a row's or a column's sums by: 1 if the main loop has applied the scales.
+GEMM8_INLINE float epilogue_scale(const Problem& problem, const ScaleGrid& scale, int batch_index, int row) {
+  return problem.scales_vary_along_k() ? 1 : scale.at(problem.batch, batch_index, row);
+}
+
+/// One element of an fp32, bf16 or fp16 row vector; 0 if there is none.
+GEMM8_INLINE float vector_element(const Matrix& vector, const Batch& batch, int batch_index, int col) {
+  float value = 0;
+  if (vector.present)
+    with_wide_type(vector.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      value = decode<kType>(*reinterpret_cast<const Bits<kType>*>(vector.address(batch, batch_index, 0, col)));
+    });
+  return value;
+}
+
+}  // namespace gemm8::detail

@@ -1,0 +1,184 @@
+// The number formats, and conversions that give the same bits on the CPU and the GPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "gemm8/view.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#define GEMM8_INLINE __host__ __device__ __forceinline__
+#else
+// Always inlined, so that the linker cannot hand portable code a copy that was compiled for AVX2.
+#define GEMM8_INLINE __attribute__((always_inline)) inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define GEMM8_UNROLL _Pragma("unroll")
+#else
+#define GEMM8_UNROLL
+#endif
+
+namespace gemm8::detail {
+
+template <class T>
+GEMM8_INLINE constexpr T ceil_div(T value, std::type_identity_t<T> divisor) {
+  return value / divisor + (value % divisor != 0);
+}
+template <class T>
+GEMM8_INLINE constexpr T round_up(T value, std::type_identity_t<T> multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+template <class To, class From>
+GEMM8_INLINE To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+GEMM8_INLINE constexpr int size_of(DType type) { return type == DType::fp32 ? 4 : type >= DType::bf16 ? 2 : 1; }
+GEMM8_INLINE constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
+/// The largest finite value of an 8-bit format.
+GEMM8_INLINE constexpr float largest(DType type) {
+  return type == DType::e4m3 ? 448.F : type == DType::e5m2 ? 57344.F : 127.F;
+}
+constexpr const char* name_of(DType type) {
+  constexpr const char* kNames[]{"e4m3", "e5m2", "int8", "bf16", "fp16", "fp32"};
+  return kNames[static_cast<int>(type)];
+}
+
+/// The integer that holds one element.
+template <DType Type>
+using Bits = std::conditional_t<size_of(Type) == 1, std::uint8_t,
+                                std::conditional_t<size_of(Type) == 2, std::uint16_t, std::uint32_t>>;
+
+GEMM8_INLINE float half_to_float(std::uint16_t bits) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(bits));
+#else
+  const std::uint32_t magnitude = (bits & 0x7FFFU) << 13, sign = (bits & 0x8000U) << 16;
+  // A subnormal is built as 2^-14 + value: fp32 subnormals are slow, and may be flushed to zero.
+  const float subnormal = bits_as<float>(magnitude + (113U << 23)) - 0x1p-14F;
+  const std::uint32_t normal = magnitude + (magnitude >= 31U << 23 ? 224U << 23 : 112U << 23);
+  return bits_as<float>(sign | (magnitude < 1U << 23 ? bits_as<std::uint32_t>(subnormal) : normal));
+#endif
+}
+
+template <DType Type>
+GEMM8_INLINE float decode(Bits<Type> bits) {
+  if constexpr (Type == DType::e4m3) {
+    const float value = half_to_float(static_cast<std::int8_t>(bits) * 128 & 0xBF80) * 256;
+    return (bits & 0x7F) == 0x7F ? NAN : value;
+  } else if constexpr (Type == DType::e5m2) {
+    return half_to_float(bits << 8);
+  } else if constexpr (Type == DType::int8) {
+    return static_cast<std::int8_t>(bits);
+  } else if constexpr (Type == DType::bf16) {
+    return bits_as<float>(std::uint32_t{bits} << 16);
+  } else if constexpr (Type == DType::fp16) {
+    return half_to_float(bits);
+  } else {
+    return bits_as<float>(bits);
+  }
+}
+
+/// Rounds to nearest even in a narrow float format. Magnitudes stop at the code `Ceiling`; NaN is all ones.
+template <int Exponent, int Mantissa, std::uint32_t Ceiling>
+GEMM8_INLINE std::uint32_t narrow_float(float value) {
+  constexpr int kDropped = 23 - Mantissa;
+  constexpr std::uint32_t kRebias = (128U - (1U << (Exponent - 1))) << 23, kSign = 1U << (Exponent + Mantissa);
+  const std::uint32_t bits = bits_as<std::uint32_t>(value), magnitude = bits & 0x7FFFFFFF;
+  std::uint32_t code = (magnitude - kRebias + (1U << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  if constexpr (Exponent < 8) {
+    // Adding a power of two whose last bit is worth one subnormal makes the hardware round.
+    constexpr std::uint32_t kRounder = kRebias + ((kDropped + 1U) << 23);
+    const auto subnormal = bits_as<std::uint32_t>(bits_as<float>(magnitude) + bits_as<float>(kRounder)) - kRounder;
+    code = magnitude < kRebias + (1U << 23) ? subnormal : code;
+  }
+  code = (code < Ceiling ? code : Ceiling) | (bits >> 31) * kSign;
+  return magnitude > 0x7F800000 ? kSign - 1 : code;
+}
+
+/// Rounds to nearest even. The 8-bit formats saturate, infinity too: see `keep_non_finite`.
+template <DType Type>
+GEMM8_INLINE Bits<Type> encode(float value) {
+  if constexpr (Type == DType::fp32) {
+    return bits_as<std::uint32_t>(value);
+  } else if constexpr (Type == DType::int8) {
+    const float clamped = value > 127 ? 127 : value < -127 ? -127 : value == value ? value : 0;
+    return bits_as<std::uint32_t>(clamped + 0x1.8p23F) & 0xFF;
+  } else {
+#ifdef __CUDA_ARCH__
+    if constexpr (Type == DType::bf16) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+    if constexpr (Type == DType::fp16) return __half_as_ushort(__float2half_rn(value));
+#if __CUDA_ARCH__ >= 890
+    if constexpr (is_fp8(Type))
+      return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, Type == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
+#endif
+#endif
+    return Type == DType::e4m3   ? narrow_float<4, 3, 0x7E>(value)
+           : Type == DType::e5m2 ? narrow_float<5, 2, 0x7B>(value)
+           : Type == DType::bf16 ? narrow_float<8, 7, 0x7F80>(value)
+                                 : narrow_float<5, 10, 0x7C00>(value);
+  }
+}
+
+/// Two 8- or 16-bit values, the first in the low bits. The GPU converts both in one instruction.
+template <DType Type>
+GEMM8_INLINE std::uint32_t encode_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  if constexpr (Type == DType::bf16) return bits_as<std::uint32_t>(__floats2bfloat162_rn(low, high));
+  if constexpr (Type == DType::fp16) return bits_as<std::uint32_t>(__floats2half2_rn(low, high));
+#if __CUDA_ARCH__ >= 890
+  if constexpr (is_fp8(Type))
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, Type == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
+#endif
+#endif
+  static_assert(size_of(Type) <= 2);
+  return encode<Type>(low) | std::uint32_t{encode<Type>(high)} << 8 * size_of(Type);
+}
+
+/// `scaled`, or NaN where `source` is not finite: saturation would turn an infinity into an ordinary value.
+GEMM8_INLINE float keep_non_finite(float scaled, float source) { return source * 0.F + scaled; }
+
+/// |value|, or 0 where it is not finite.
+GEMM8_INLINE float finite_magnitude(float value) { return fabsf(value) < INFINITY ? fabsf(value) : 0.F; }
+
+template <DType Type>
+using TypeTag = std::integral_constant<DType, Type>;
+
+/// Calls `body(TypeTag<T>{})` for the T among the listed types that `type` names; the last stands for any other.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <DType First, DType... Rest, class Body>
+GEMM8_INLINE void with_type_among(DType type, Body&& body) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (type != First) return with_type_among<Rest...>(type, body);
+  }
+  body(TypeTag<First>{});
+}
+template <class Body>
+GEMM8_INLINE void with_wide_type(DType type, Body&& body) {
+  with_type_among<DType::bf16, DType::fp16, DType::fp32>(type, body);
+}
+template <class Body>
+GEMM8_INLINE void with_8_bit_type(DType type, Body&& body) {
+  with_type_among<DType::e4m3, DType::e5m2, DType::int8>(type, body);
+}
+template <class Body>
+GEMM8_INLINE void with_output_type(DType type, Body&& body) {
+  with_type_among<DType::bf16, DType::fp16, DType::fp32, DType::e4m3, DType::e5m2>(type, body);
+}
+template <class Body>
+GEMM8_INLINE void with_type(DType type, Body&& body) {
+  with_type_among<DType::bf16, DType::fp16, DType::fp32, DType::e4m3, DType::e5m2, DType::int8>(type, body);
+}
+
+}  // namespace gemm8::detail

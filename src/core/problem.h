@@ -1,0 +1,171 @@
+// Validated operations as plain structs with their types erased. Planners read them and kernels take them by value.
+#pragma once
+
+#include <cstdint>
+
+#include "core/formats.h"
+#include "gemm8/gemm8.h"
+
+namespace gemm8::detail {
+
+constexpr int kMaxBatchRank = Dims::kMaxRank - 2;
+constexpr int kGroupShift = 7, kGroup = 1 << kGroupShift;  // elements along an axis that share a scale
+
+/// The batch axes that a problem's matrices share, innermost first.
+struct Batch {
+  int rank = 0;
+  int count = 1;
+  int sizes[kMaxBatchRank]{};
+
+  /// Where entry `index` starts in a tensor with these strides.
+  template <class Stride>
+  GEMM8_INLINE Stride offset(unsigned index, const Stride (&strides)[kMaxBatchRank]) const {
+    if (rank == 0) return 0;
+    Stride total = 0;
+    int axis = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (; axis + 1 < rank; ++axis) {
+      total += static_cast<Stride>(index % sizes[axis]) * strides[axis];
+      index /= sizes[axis];
+    }
+    return total + static_cast<Stride>(index) * strides[axis];
+  }
+  bool operator==(const Batch&) const = default;
+};
+
+/// A batch of matrices. Strides count elements, and are 0 along an axis that is broadcast.
+struct Matrix {
+  char* data = nullptr;
+  std::int64_t row_stride = 0, col_stride = 0;
+  DType dtype = DType::fp32;
+  bool present = false;
+  std::int64_t batch_strides[kMaxBatchRank]{};
+
+  GEMM8_INLINE char* address(const Batch& batch, unsigned index, std::int64_t row = 0, std::int64_t col = 0) const {
+    return data + (batch.offset(index, batch_strides) + row * row_stride + col * col_stride) * size_of(dtype);
+  }
+  bool operator==(const Matrix&) const = default;
+};
+
+/// The scales of a [rows, K] operand: one column for each group of K. Without data, every scale is `value`.
+struct ScaleGrid : Matrix {
+  float value = 1;
+  int row_shift = 0;  // kGroupShift where 128 rows share a scale
+  int first_row = 0;  // where the operand starts within the tensor that the grid covers
+
+  GEMM8_INLINE bool varies_along_k() const { return col_stride != 0; }
+  GEMM8_INLINE bool varies_by_row() const { return row_stride != 0 && row_shift == 0; }
+  /// The scale of a row's first group. Plans widen narrower grids to fp32 before anything reads them.
+  GEMM8_INLINE float* row(const Batch& batch, unsigned index, int row) const {
+    return reinterpret_cast<float*>(data) + batch.offset(index, batch_strides) +
+           ((first_row + row) >> row_shift) * row_stride;
+  }
+  GEMM8_INLINE float at(const Batch& batch, unsigned index, int row, int group = 0) const {
+    return present ? this->row(batch, index, row)[group * col_stride] : value;
+  }
+  bool operator==(const ScaleGrid&) const = default;
+};
+
+/// One [N, K] weight with what belongs to its rows.
+struct Projection {
+  Matrix b;
+  ScaleGrid scale;
+  Matrix bias;  // [1, N]
+
+  bool operator==(const Projection&) const = default;
+};
+
+/// A `Matmul`. Both operands have K along their columns.
+struct Problem {
+  Device device = Device::cpu();
+  int m = 0, n = 0, k = 0;  // n counts the output's columns
+  Activation activation = Activation::none;
+  Accumulate accumulate = Accumulate::precise;
+  Backend backend = Backend::automatic;
+  bool constant_b = false;
+  Batch batch;
+  Matrix a;
+  ScaleGrid scale_a;
+  Matrix out, addend, amax;
+  ScaleGrid out_scale, out_group_scales;
+  Projection weights[2];  // under a gated activation, the gate and the up projection; otherwise only the first
+
+  GEMM8_INLINE bool gated() const { return activation >= Activation::swiglu; }
+  GEMM8_INLINE int projections() const { return gated() ? 2 : 1; }
+  /// If so the main loop applies both operands' scales; if not, the epilogue does.
+  GEMM8_INLINE bool scales_vary_along_k() const {
+    return scale_a.varies_along_k() || weights[0].scale.varies_along_k() ||
+           (gated() && weights[1].scale.varies_along_k());
+  }
+  bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
+
+  /// The matrices that have a row for each token.
+  template <class Visitor>
+  void visit_rows(Visitor&& visit) {
+    visit(a), visit(scale_a), visit(out), visit(addend), visit(out_group_scales);
+  }
+  template <class Visitor>
+  void visit_others(Visitor&& visit) {
+    for (Projection& weight : weights) visit(weight.b), visit(weight.scale), visit(weight.bias);
+    visit(amax), visit(out_scale);
+  }
+  bool operator==(const Problem&) const = default;
+};
+
+/// A `Quantize`, of [m, k] matrices.
+struct Cast {
+  Device device = Device::cpu();
+  int m = 0, k = 0;
+  Scaling scaling = Scaling::row;
+  bool computes_scale = true, power_of_two = false;
+  float amax_limit = INFINITY, eps = 0;
+  Batch batch;
+  Matrix x, out;
+  ScaleGrid scale;
+  Matrix norm_weight, residual;
+
+  /// The scale for values whose largest finite magnitude is `amax`.
+  GEMM8_INLINE float scale_for(float amax) const;
+
+  template <class Visitor>
+  void visit_rows(Visitor&& visit) {
+    visit(x), visit(out), visit(scale), visit(residual);
+  }
+  template <class Visitor>
+  void visit_others(Visitor&& visit) {
+    visit(norm_weight);
+  }
+  bool operator==(const Cast&) const = default;
+};
+
+/// to = from * scale, between any types and strides. It is a `Dequantize`, and every repacking step.
+struct Copy {
+  Device device = Device::cpu();
+  int m = 0, k = 0;
+  Batch batch;
+  Matrix from, to;
+  ScaleGrid scale;
+
+  bool moves_bits() const { return from.dtype == to.dtype && !scale.present && scale.value == 1; }
+
+  template <class Visitor>
+  void visit_rows(Visitor&& visit) {
+    visit(from), visit(to), visit(scale);
+  }
+  template <class Visitor>
+  void visit_others(Visitor&&) {}
+  bool operator==(const Copy&) const = default;
+};
+
+constexpr float kSmallestAmax = 1e-30F;
+
+GEMM8_INLINE float dynamic_scale(float amax, DType format) { return fmaxf(amax, kSmallestAmax) / largest(format); }
+
+GEMM8_INLINE float Cast::scale_for(float amax) const {
+  const float exact = dynamic_scale(fminf(amax, amax_limit), out.dtype);
+  return power_of_two ? bits_as<float>((bits_as<std::uint32_t>(exact) + 0x7FFFFF) & 0x7F800000) : exact;
+}
+
+}  // namespace gemm8::detail

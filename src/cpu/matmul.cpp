@@ -1,0 +1,211 @@
+// The CPU's loop nest. A task is a tile of the output: it walks K in slabs, widens a slab of its tokens once, and
+// streams the weights past it a few rows at a time. No result depends on the tiling, so none depends on the threads.
+#include <memory>
+
+#include "core/epilogue.h"
+#include "cpu/rows.h"
+#include "cpu/threads.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail::cpu {
+namespace {
+
+// Within a slab, sums are fp32, and exact for int8: no lane adds more than 1024 products of at most 2^14.
+constexpr int kPanelDepth = 256, kDotDepth = 4096;
+constexpr int kFewTokens = 8;  // up to here a panel would be mostly padding, and dot products are faster
+constexpr int kTileTokens = 256, kTileWeights = 128 * kPanelWeights;  // the tokens' slab stays in L2
+
+struct Tiling {
+  Tiling(const Problem& problem, const Microkernel& kernel, int threads)
+      : few_tokens(problem.m <= kFewTokens),
+        panel_tokens(few_tokens ? problem.m : kernel.panel_tokens),
+        depth(std::min(few_tokens ? kDotDepth : kPanelDepth, round_up(std::min(problem.k, kDotDepth), kGroup))),
+        tiles_m(ceil_div(problem.m, kTileTokens)),
+        tokens(round_up(ceil_div(problem.m, tiles_m), panel_tokens)) {
+    const std::int64_t row_tasks = std::int64_t{problem.batch.count} * tiles_m;
+    const int pieces = round_up(ceil_div(problem.n, kTileWeights), row_tasks % threads == 0 ? 1 : threads);
+    weights = round_up(ceil_div(problem.n, pieces), kPanelWeights);
+    tiles_n = ceil_div(problem.n, weights);
+    tasks = row_tasks * tiles_n;
+  }
+
+  bool few_tokens;
+  int panel_tokens, depth, tiles_m, tokens, weights, tiles_n;
+  std::int64_t tasks;
+};
+
+/// One thread's scratch memory, and the work on one tile.
+class Worker {
+ public:
+  Worker(const Problem& problem, const Microkernel& kernel, const Tiling& tiling)
+      : problem_(problem),
+        kernel_(kernel),
+        tiling_(tiling),
+        tile_size_(std::size_t{1} * tiling.tokens * tiling.weights),
+        sums_(new double[tile_size_ * problem.projections()]),
+        tokens_(new float[std::size_t{1} * tiling.tokens * tiling.depth]) {}
+
+  float amax() const { return amax_; }
+
+  void compute(std::int64_t task) {
+    first_col_ = static_cast<int>(task % tiling_.tiles_n) * tiling_.weights;
+    first_row_ = static_cast<int>(task / tiling_.tiles_n % tiling_.tiles_m) * tiling_.tokens;
+    batch_index_ = static_cast<int>(task / tiling_.tiles_n / tiling_.tiles_m);
+    rows_ = std::min(tiling_.tokens, problem_.m - first_row_);
+    cols_ = std::min(tiling_.weights, problem_.n - first_col_);
+    std::fill_n(sums_.get(), tile_size_ * problem_.projections(), 0.0);
+    for (int left = problem_.k; left > 0; left -= tiling_.depth) {
+      first_k_ = problem_.k - left;
+      count_k_ = std::min(left, tiling_.depth);
+      groups_ = ceil_div(count_k_, kGroup);
+      pack_tokens();
+      for (int side = 0; side < problem_.projections(); ++side) tiling_.few_tokens ? add_dots(side) : add_panels(side);
+    }
+    write_tile();
+  }
+
+ private:
+  /// Sums lie panel by panel, each [weight][token], as `multiply` writes them.
+  double* sum_at(int side, int row, int col) const {
+    const std::size_t panel = tiling_.panel_tokens;
+    return &sums_[side * tile_size_ + std::size_t{1} * (col - col % kPanelWeights) * tiling_.tokens +
+                  row / panel * panel * kPanelWeights + col % kPanelWeights * panel + row % panel];
+  }
+
+  /// This slab of an operand's row as whole groups. Leaves their scales in `scales_`.
+  const void* slab(const Matrix& operand, const ScaleGrid& scale, int row) {
+    if (problem_.scales_vary_along_k())
+      for (int group = 0; group < groups_; ++group)
+        scales_[group] = scale.at(problem_.batch, batch_index_, row, first_k_ / kGroup + group);
+    else
+      std::fill_n(scales_, groups_, 1.F);
+    return as_groups(operand, operand.address(problem_.batch, batch_index_, row, first_k_), count_k_, spare_);
+  }
+
+  void widen(const Matrix& operand, const ScaleGrid& scale, int row, float* to) {
+    kernel_.widen(slab(operand, scale, row), operand.dtype, groups_, scales_, to);
+  }
+
+  /// Dot products take the tokens as [token][k], panels as [k][token].
+  void pack_tokens() {
+    const std::size_t depth = std::size_t{1} * groups_ * kGroup, panel = tiling_.panel_tokens;
+    for (int row = 0; row < round_up(rows_, tiling_.panel_tokens); ++row) {
+      float* widened = tiling_.few_tokens ? &tokens_[row * depth] : weights_;
+      if (row < rows_)
+        widen(problem_.a, problem_.scale_a, first_row_ + row, widened);
+      else
+        std::fill_n(widened, depth, 0.F);
+      if (tiling_.few_tokens) continue;
+      float* column = &tokens_[row / panel * panel * depth + row % panel];
+      for (std::size_t k = 0; k < depth; ++k) column[k * panel] = widened[k];
+    }
+  }
+
+  void add_dots(int side) {
+    const Projection& weight = problem_.weights[side];
+    for (int col = 0; col < cols_; ++col) {
+      const void* row = slab(weight.b, weight.scale, first_col_ + col);
+      for (int token = 0; token < rows_; token += kDotTokens)
+        kernel_.dot(row, weight.b.dtype, groups_, scales_, &tokens_[std::size_t{1} * token * groups_ * kGroup],
+                    std::min(kDotTokens, rows_ - token), sum_at(side, 0, col) + token);
+    }
+  }
+
+  void add_panels(int side) {
+    const Projection& weight = problem_.weights[side];
+    const int depth = groups_ * kGroup;
+    for (int col = 0; col < cols_; col += kPanelWeights) {
+      for (int i = 0; i < kPanelWeights; ++i) {  // rows past the edge repeat the last, and are never written
+        const int row = first_col_ + std::min(col + i, cols_ - 1);
+        widen(weight.b, weight.scale, row, &weights_[std::size_t{1} * i * depth]);
+        // A slab takes only a few lines of each row, which the hardware's prefetcher cannot foresee.
+        const char* ahead =
+            weight.b.address(problem_.batch, batch_index_, row + std::int64_t{2} * kPanelWeights, first_k_);
+        for (int line = 0; line < depth * size_of(weight.b.dtype); line += 64) __builtin_prefetch(ahead + line);
+      }
+      for (int row = 0; row < rows_; row += tiling_.panel_tokens)
+        kernel_.multiply(weights_, &tokens_[std::size_t{1} * row * depth], depth, sum_at(side, row, col));
+    }
+  }
+
+  void write_tile() {
+    constexpr int kRun = 16;
+    const Destination destination(problem_, batch_index_);
+    for (int col = 0; col < cols_; col += kRun) {
+      const int count = std::min(kRun, cols_ - col);
+      float scales[2][kRun], biases[2][kRun];
+      const double* sums[2][kRun];
+      for (int side = 0; side < problem_.projections(); ++side)
+        for (int i = 0; i < kRun; ++i) {
+          const Projection& weight = problem_.weights[side];
+          const int live = col + std::min(i, count - 1);
+          scales[side][i] = epilogue_scale(problem_, weight.scale, batch_index_, first_col_ + live);
+          biases[side][i] = vector_element(weight.bias, problem_.batch, batch_index_, first_col_ + live);
+          sums[side][i] = sum_at(side, 0, live);
+        }
+      for (int row = 0; row < rows_; ++row) {
+        const float row_scale = epilogue_scale(problem_, problem_.scale_a, batch_index_, first_row_ + row);
+        const std::ptrdiff_t offset = sum_at(0, row, 0) - sums_.get();
+        float values[2][kRun];
+        for (int side = 0; side < problem_.projections(); ++side)
+          for (int i = 0; i < kRun; ++i)
+            values[side][i] = static_cast<float>(sums[side][i][offset]) * row_scale * scales[side][i] + biases[side][i];
+        activate<false>(values[0], problem_.activation);
+        if (problem_.gated())
+          for (int i = 0; i < kRun; ++i) values[0][i] *= values[1][i];
+        destination.write(values[0], first_row_ + row, first_col_ + col, count, amax_);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Microkernel& kernel_;
+  const Tiling& tiling_;
+  std::size_t tile_size_;
+  std::unique_ptr<double[]> sums_;
+  std::unique_ptr<float[]> tokens_;
+  alignas(64) float weights_[kPanelWeights * kPanelDepth];
+  float spare_[kDotDepth], scales_[kDotDepth / kGroup];
+  float amax_ = 0;
+  int batch_index_ = 0, first_row_ = 0, first_col_ = 0, rows_ = 0, cols_ = 0;  // the tile
+  int first_k_ = 0, count_k_ = 0, groups_ = 0;                                 // the slab
+};
+
+class CpuKernel final : public Kernel {
+ public:
+  CpuKernel(const Microkernel& microkernel, double cost)
+      : Kernel(microkernel.name), microkernel_(microkernel), cost_(cost) {}
+
+  bool runs_on(const DeviceInfo& device) const override { return !device.device.is_cuda(); }
+
+  void propose(const Problem&, const DeviceInfo&, std::vector<Candidate>& found) const override {
+    found.push_back({{.kernel = name()}, cost_});
+  }
+
+  void launch(const Problem& problem, const Config&, const Context& context) const override {
+    const int threads = thread_count(context.stream, 1.0 * problem.batch.count * problem.n * (problem.k + 16.0) *
+                                                         ceil_div(problem.m, kFewTokens) / 4);
+    const Tiling tiling(problem, microkernel_, threads);
+    std::vector<Worker> workers;
+    workers.reserve(threads);
+    for (int thread = 0; thread < threads; ++thread) workers.emplace_back(problem, microkernel_, tiling);
+    for_each_task(tiling.tasks, threads, [&](std::int64_t task, int thread) { workers[thread].compute(task); });
+    if (!problem.amax.present) return;
+    float& amax = *reinterpret_cast<float*>(problem.amax.data);
+    for (const Worker& worker : workers) amax = std::max(amax, worker.amax());
+  }
+
+ private:
+  const Microkernel& microkernel_;
+  double cost_;  // only its order matters
+};
+
+}  // namespace
+
+void add_kernels(KernelTable& table) {
+  double cost = 0;
+  for (const Microkernel* microkernel : microkernels())
+    table.push_back(std::make_unique<CpuKernel>(*microkernel, ++cost));
+}
+
+}  // namespace gemm8::detail::cpu

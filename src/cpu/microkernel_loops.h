@@ -1,0 +1,116 @@
+// The microkernel's loops, over an instruction set `Isa` with:
+//   Vector, kLanes          a vector of floats
+//   load<Type>(from, pair)  widens 2 * kLanes elements, each divided by kUnit<Type>
+// Each includer's `Isa` is in an unnamed namespace, which keeps one set's code out of another's callers.
+#pragma once
+
+#include "core/epilogue.h"
+#include "cpu/microkernel.h"
+
+namespace gemm8::detail::cpu {
+
+template <class Isa>
+struct Loops {
+  using Vector = typename Isa::Vector;
+  static constexpr int kLanes = Isa::kLanes, kPair = 2 * kLanes;
+
+  static Vector load(const float* from) {
+    Vector vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+  }
+
+  static void widen(const void* from, DType dtype, int groups, const float* scales, float* to) {
+    with_type(dtype, [&]<DType Type>(TypeTag<Type>) {
+      for (std::ptrdiff_t i = 0; i < std::ptrdiff_t{groups} * kGroup; i += kPair) {
+        Vector pair[2];
+        Isa::template load<Type>(static_cast<const Bits<Type>*>(from) + i, pair);
+        for (int half = 0; half < 2; ++half) {
+          const Vector value = pair[half] * Isa::template kUnit<Type> * scales[i / kGroup];
+          memcpy(to + i + std::ptrdiff_t{half} * kLanes, &value, sizeof value);
+        }
+      }
+    });
+  }
+
+  static void multiply(const float* weights, const float* tokens, int depth, double* sums) {
+    Vector partial[kPanelWeights][2]{};
+#pragma GCC unroll 4
+    for (std::ptrdiff_t k = 0; k < depth; ++k) {
+      const Vector low = load(tokens + k * kPair), high = load(tokens + k * kPair + kLanes);
+#pragma GCC unroll 6
+      for (std::ptrdiff_t row = 0; row < kPanelWeights; ++row) {
+        partial[row][0] += low * weights[row * depth + k];
+        partial[row][1] += high * weights[row * depth + k];
+      }
+    }
+    float flat[kPanelWeights * kPair];
+#pragma GCC unroll 12
+    for (std::ptrdiff_t i = 0; i < std::ptrdiff_t{2} * kPanelWeights; ++i) {
+      const Vector value = partial[i / 2][i % 2];
+      memcpy(flat + i * kLanes, &value, sizeof value);
+    }
+    for (int i = 0; i < kPanelWeights * kPair; ++i) sums[i] += flat[i];
+  }
+
+  template <DType Type, int Tokens>
+  static void dot_of(const Bits<Type>* weights, int groups, const float* scales, const float* tokens, double* sums) {
+    const std::ptrdiff_t depth = std::ptrdiff_t{groups} * kGroup;
+    Vector total[Tokens]{};
+    for (std::ptrdiff_t first = 0; first < depth; first += kGroup) {
+      // The hardware's prefetcher stops at each page; this runs on into the next row.
+      for (int line = 0; line < kGroup * size_of(Type); line += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(weights + first) + 2048 + line);
+      Vector partial[Tokens][2]{};
+#pragma GCC unroll 8
+      for (std::ptrdiff_t k = 0; k < kGroup; k += kPair) {
+        Vector pair[2];
+        Isa::template load<Type>(weights + first + k, pair);
+#pragma GCC unroll 4
+        for (int token = 0; token < Tokens; ++token) {
+          partial[token][0] += pair[0] * load(tokens + token * depth + first + k);
+          partial[token][1] += pair[1] * load(tokens + token * depth + first + k + kLanes);
+        }
+      }
+#pragma GCC unroll 4
+      for (int token = 0; token < Tokens; ++token)
+        total[token] += (partial[token][0] + partial[token][1]) * scales[first / kGroup];
+    }
+    for (int token = 0; token < Tokens; ++token) {
+      double sum = 0;
+      for (int lane = 0; lane < kLanes; ++lane) sum += total[token][lane];
+      sums[token] += sum * Isa::template kUnit<Type>;
+    }
+  }
+
+  static void dot(const void* weights, DType dtype, int groups, const float* scales, const float* tokens,
+                  int token_count, double* sums) {
+    with_type(dtype, [&]<DType Type>(TypeTag<Type>) {
+      static constexpr decltype(&dot_of<Type, 1>) kByCount[kDotTokens]{dot_of<Type, 1>, dot_of<Type, 2>,
+                                                                       dot_of<Type, 3>, dot_of<Type, 4>};
+      kByCount[token_count - 1](static_cast<const Bits<Type>*>(weights), groups, scales, tokens, sums);
+    });
+  }
+
+  static float amax(const float* values) {
+    std::int32_t top = 0;  // magnitudes order as their bits do, and an integer maximum vectorises
+    for (int i = 0; i < kGroup; ++i) {
+      const auto magnitude = bits_as<std::int32_t>(finite_magnitude(values[i]));
+      top = magnitude > top ? magnitude : top;
+    }
+    return bits_as<float>(top);
+  }
+
+  static void narrow(const float* __restrict values, float scale, DType dtype, void* __restrict to) {
+    with_type(dtype, [&]<DType Type>(TypeTag<Type>) {
+      for (int i = 0; i < kGroup; ++i) {
+        const float scaled = values[i] / scale;
+        static_cast<Bits<Type>*>(to)[i] = encode<Type>(is_fp8(Type) ? keep_non_finite(scaled, values[i]) : scaled);
+      }
+    });
+  }
+
+  static constexpr Microkernel named(const char* name) { return {name, kPair, widen, multiply, dot, amax, narrow}; }
+};
+
+}  // namespace gemm8::detail::cpu

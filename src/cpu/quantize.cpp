@@ -1,0 +1,131 @@
+// Quantisation, the norm before it, and copies, on the CPU.
+#include "cpu/rows.h"
+#include "cpu/threads.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail::cpu {
+namespace {
+
+using Group = float[kGroup];
+
+/// A row of the values to quantise: x, or its norm. Making one adds x to the residual, so make each only once.
+class Source {
+ public:
+  Source(const Cast& cast, int batch_index, int row)
+      : cast_(cast),
+        values_(cast.residual.present ? cast.residual : cast.x, cast.batch, batch_index, row, cast.k),
+        weight_(cast.norm_weight, cast.batch, 0, 0, cast.k) {
+    if (!cast.norm_weight.present) return;
+    const Row x(cast.x, cast.batch, batch_index, row, cast.k);
+    Group squares{};
+    for (int group = 0; group < ceil_div(cast.k, kGroup); ++group) {
+      Group values, added;
+      values_.read(group, values);
+      if (cast.residual.present) {
+        x.read(group, added);
+        for (int i = 0; i < kGroup; ++i) values[i] += added[i];
+        values_.write(group, values);
+        values_.read(group, values);
+      }
+      for (int i = 0; i < kGroup; ++i) squares[i] += values[i] * values[i];
+    }
+    double sum = 0;
+    for (const float square : squares) sum += square;
+    inverse_rms_ = static_cast<float>(1 / std::sqrt(sum / cast.k + cast.eps));
+  }
+
+  void read(int group, Group& values) const {
+    values_.read(group, values, inverse_rms_);
+    if (!cast_.norm_weight.present) return;
+    Group weights;
+    weight_.read(group, weights);
+    for (int i = 0; i < kGroup; ++i) values[i] *= weights[i];
+  }
+
+  float amax(int first_group, int end_group) const {
+    float top = 0;
+    for (int group = first_group; group < end_group; ++group) {
+      Group values;
+      read(group, values);
+      top = std::max(top, microkernels().front()->amax(values));
+    }
+    return top;
+  }
+
+ private:
+  const Cast& cast_;
+  Row values_, weight_;
+  float inverse_rms_ = 1;
+};
+
+/// Calls `body(batch index, row, thread)` for every `step`th row.
+template <class Operation, class Body>
+void for_each_row(const Operation& operation, int threads, int step, Body&& body) {
+  const int rows = ceil_div(operation.m, step);
+  for_each_task(std::int64_t{operation.batch.count} * rows, threads, [&](std::int64_t task, int thread) {
+    body(static_cast<int>(task / rows), static_cast<int>(task % rows) * step, thread);
+  });
+}
+
+template <class Operation>
+int threads_for(const Operation& operation, const Context& context) {
+  return thread_count(context.stream, 1.0 * operation.batch.count * operation.m * operation.k);
+}
+
+void write_tensor_scale(const Cast& cast, int threads) {
+  std::vector<float> tops(threads);
+  for_each_row(cast, threads, 1, [&](int batch_index, int row, int thread) {
+    const float top = Source(cast, batch_index, row).amax(0, ceil_div(cast.k, kGroup));
+    if (top > tops[thread]) tops[thread] = top;
+  });
+  *cast.scale.row(cast.batch, 0, 0) = cast.scale_for(*std::ranges::max_element(tops));
+}
+
+void write_block_scales(const Cast& cast, int threads) {
+  for_each_row(cast, threads, kGroup, [&](int batch_index, int first_row, int) {
+    for (int group = 0; group < ceil_div(cast.k, kGroup); ++group) {
+      float top = 0;
+      for (int row = 0; row < std::min(kGroup, cast.m - first_row); ++row)
+        top = std::max(top, Source(cast, batch_index, first_row + row).amax(group, group + 1));
+      cast.scale.row(cast.batch, batch_index, first_row)[group * cast.scale.col_stride] = cast.scale_for(top);
+    }
+  });
+}
+
+}  // namespace
+
+void launch(const Cast& cast, const Context& context) {
+  const int threads = threads_for(cast, context), groups = ceil_div(cast.k, kGroup);
+  const auto computes = [&](Scaling scaling) { return cast.computes_scale && cast.scaling == scaling; };
+  if (computes(Scaling::tensor)) write_tensor_scale(cast, threads);
+  if (computes(Scaling::block)) write_block_scales(cast, threads);
+  for_each_row(cast, threads, 1, [&](int batch_index, int row, int) {
+    const Source source(cast, batch_index, row);
+    const Row out(cast.out, cast.batch, batch_index, row, cast.k);
+    if (computes(Scaling::row)) *cast.scale.row(cast.batch, batch_index, row) = cast.scale_for(source.amax(0, groups));
+    for (int group = 0; group < groups; ++group) {
+      Group values;
+      source.read(group, values);
+      if (computes(Scaling::group))
+        cast.scale.row(cast.batch, batch_index, row)[group * cast.scale.col_stride] =
+            cast.scale_for(microkernels().front()->amax(values));
+      out.write(group, values, cast.scale.at(cast.batch, batch_index, row, group));
+    }
+  });
+}
+
+void launch(const Copy& copy, const Context& context) {
+  for_each_row(copy, threads_for(copy, context), 1, [&](int batch_index, int row, int) {
+    if (copy.moves_bits())
+      return copy_elements(copy.from.address(copy.batch, batch_index, row), copy.from.col_stride,
+                           copy.to.address(copy.batch, batch_index, row), copy.to.col_stride, copy.k, copy.to.dtype);
+    const Row from(copy.from, copy.batch, batch_index, row, copy.k), to(copy.to, copy.batch, batch_index, row, copy.k);
+    for (int group = 0; group < ceil_div(copy.k, kGroup); ++group) {
+      Group values;
+      from.read(group, values, copy.scale.at(copy.batch, batch_index, row, group));
+      to.write(group, values);
+    }
+  });
+}
+
+}  // namespace gemm8::detail::cpu

@@ -1,0 +1,23 @@
+// Stands in for the CUDA back end in a build for the CPU alone.
+#include "core/text.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail::cuda {
+namespace {
+
+constexpr const char* kReason = "this build is for the CPU alone (GEMM8_CUDA=OFF)";
+
+[[noreturn]] void refuse_cuda() { refuse("the tensors are on a GPU, but ", kReason, ". Rebuild with CUDA."); }
+
+}  // namespace
+
+const DeviceInfo& device_info(int) { refuse_cuda(); }
+std::vector<BackendStatus> statuses() { return {{"cuda", false, kReason}, {"cublaslt", false, kReason}}; }
+void add_kernels(KernelTable&) {}
+std::size_t scratch_bytes(const Cast&) { refuse_cuda(); }
+void launch(const Cast&, const Context&) { refuse_cuda(); }
+void launch(const Copy&, const Context&) { refuse_cuda(); }
+DeviceScope::DeviceScope(int) { refuse_cuda(); }
+DeviceScope::~DeviceScope() = default;
+
+}  // namespace gemm8::detail::cuda

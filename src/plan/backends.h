@@ -1,0 +1,38 @@
+// What each back end provides. CMake links either the CUDA one or its stub.
+#pragma once
+
+#include "plan/kernel.h"
+
+namespace gemm8::detail {
+
+namespace cpu {
+const DeviceInfo& device_info();
+BackendStatus status();
+void add_kernels(KernelTable& table);
+void launch(const Cast& cast, const Context& context);
+void launch(const Copy& copy, const Context& context);
+}  // namespace cpu
+
+namespace cuda {
+/// Refuses a device that is missing or too old.
+const DeviceInfo& device_info(int index);
+std::vector<BackendStatus> statuses();
+void add_kernels(KernelTable& table);
+std::size_t scratch_bytes(const Cast& cast);
+void launch(const Cast& cast, const Context& context);
+void launch(const Copy& copy, const Context& context);
+
+/// Makes a device current on this thread for a while, with a context even if the thread had none.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+}  // namespace cuda
+
+}  // namespace gemm8::detail

@@ -1,0 +1,109 @@
+#include "plan/choose.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+
+#include "core/text.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail {
+namespace {
+
+std::mutex restriction_mutex;
+std::string restriction;
+std::atomic<unsigned> generation;
+
+bool serves(const Kernel& kernel, const Problem& problem, const DeviceInfo& device) {
+  return kernel.runs_on(device) && (kernel.name() == "cublaslt") == (problem.backend == Backend::cublaslt);
+}
+
+}  // namespace
+
+const KernelTable& kernel_table() {
+  static const KernelTable table = [] {
+    KernelTable kernels;
+    cuda::add_kernels(kernels);
+    cpu::add_kernels(kernels);
+    return kernels;
+  }();
+  return table;
+}
+
+const DeviceInfo& device_info(Device device) {
+  return device.is_cuda() ? cuda::device_info(device.index()) : cpu::device_info();
+}
+
+std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& device) {
+  if (problem.backend == Backend::cublaslt && !device.device.is_cuda())
+    refuse("backend \"cublaslt\" needs CUDA tensors, but a is on the CPU. Use the default backend.");
+  std::vector<Candidate> found;
+  const char* reason = "it has too many tiles for one launch. Split the call.";
+  for (const auto& kernel : kernel_table()) {
+    if (!serves(*kernel, problem, device)) continue;
+    if (const char* refusal = kernel->why_not(problem)) {
+      if (problem.backend == Backend::cublaslt) refuse("cuBLASLt ", refusal, ". Use the default backend.");
+      continue;
+    }
+    kernel->propose(problem, device, found);
+  }
+  if (found.empty()) refuse("no kernel computes this product: ", reason);
+  return found;
+}
+
+Config choose(const Problem& problem, const DeviceInfo& device) {
+  const std::vector<Candidate> found = candidates(problem, device);
+  const std::lock_guard lock(restriction_mutex);
+  const auto rank = [](const Candidate& candidate) {
+    return std::pair(!candidate.config.kernel.starts_with(restriction), candidate.microseconds);
+  };
+  return std::ranges::min(found, {}, rank).config;
+}
+
+const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device) {
+  for (const auto& kernel : kernel_table()) {
+    if (kernel->name() != config.kernel || !serves(*kernel, problem, device)) continue;
+    if (const char* reason = kernel->why_not(problem)) refuse("the kernel ", config.kernel, " ", reason, ".");
+    if (kernel->accepts(problem, device, config)) return *kernel;
+  }
+  refuse("\"", to_string(config), "\" is not a legal plan for this product on ", device.name, ".");
+}
+
+unsigned choice_generation() { return generation.load(std::memory_order_acquire); }
+
+void restrict_kernels(const std::string& prefix) {
+  const std::lock_guard lock(restriction_mutex);
+  restriction = prefix;
+  ++generation;
+}
+
+std::vector<std::string_view> kernel_names(Device device) {
+  std::vector<std::string_view> names;
+  for (const auto& kernel : kernel_table())
+    if (kernel->runs_on(device_info(device))) names.emplace_back(kernel->name());
+  return names;
+}
+
+std::vector<BackendStatus> backends() {
+  std::vector<BackendStatus> all = cuda::statuses();
+  all.insert(all.begin(), cpu::status());
+  return all;
+}
+
+std::string to_string(const Config& config) {
+  std::string words(config.kernel);
+  const auto add = [&](const char* name, int value, int usual) {
+    if (value != usual) words += text(" ", name, "=", value);
+  };
+  add("tile_n", config.tile_n, 0);
+  add("splits", config.splits, 1);
+  if (config.share != Share::nothing) words += config.share == Share::weights ? " share=weights" : " share=tokens";
+  add("stages", config.stages, 0);
+  add("blocks", config.blocks, 0);
+  add("band", config.band, 1);
+  add("prefetch_steps", config.prefetch_steps, 0);
+  add("algorithm", config.algorithm, 0);
+  return words;
+}
+
+}  // namespace gemm8::detail

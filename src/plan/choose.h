@@ -1,0 +1,20 @@
+// Picks a kernel and its configuration from the table.
+#pragma once
+
+#include "plan/kernel.h"
+
+namespace gemm8::detail {
+
+/// Refuses a problem that no kernel of its back end can compute.
+GEMM8_API std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& device);
+/// The candidate with the lowest estimate.
+GEMM8_API Config choose(const Problem& problem, const DeviceInfo& device);
+/// The kernel that a configuration names. Refuses one that is not legal for the problem.
+const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device);
+
+/// Changes whenever `choose` may answer differently.
+unsigned choice_generation();
+
+const DeviceInfo& device_info(Device device);
+
+}  // namespace gemm8::detail

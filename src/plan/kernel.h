@@ -1,0 +1,59 @@
+// A row of the kernel table, and what else the planner needs from a back end.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+#include "plan/inspect.h"
+
+namespace gemm8::detail {
+
+/// All that planning knows about a device, so that a test can plan for one that is not there.
+struct DeviceInfo {
+  Device device = Device::cpu();
+  std::string name;
+  int compute_capability = 0;  // 90 for Hopper
+  int multiprocessors = 0;
+
+  bool is_hopper() const { return compute_capability == 90; }
+};
+
+struct Context {
+  const DeviceInfo& device;
+  Stream stream;
+  void* scratch;  // this step's part of the workspace
+};
+
+/// One way to compute products. The problems that it sees are folded, not empty, and have fp32 scales.
+class Kernel {
+ public:
+  explicit Kernel(std::string name) : name_(std::move(name)) {}
+  virtual ~Kernel() = default;
+
+  const std::string& name() const { return name_; }
+
+  virtual bool runs_on(const DeviceInfo& device) const = 0;
+  /// Null if it can compute the problem.
+  virtual const char* why_not(const Problem&) const { return nullptr; }
+  /// Adds the configurations worth considering, with their estimated times.
+  virtual void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const = 0;
+  /// Whether a configuration from elsewhere is safe to launch.
+  virtual bool accepts(const Problem&, const DeviceInfo&, const Config& config) const {
+    return config == Config{.kernel = name_};
+  }
+  virtual bool writes_group_scales(const Problem&) const { return false; }
+  virtual std::size_t scratch_bytes() const { return 0; }
+  virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
+
+ private:
+  std::string name_;
+};
+
+using KernelTable = std::vector<std::unique_ptr<const Kernel>>;
+
+/// Every kernel in this build.
+GEMM8_API const KernelTable& kernel_table();
+
+}  // namespace gemm8::detail

@@ -1,0 +1,133 @@
+#include "plan/staging.h"
+
+#include <algorithm>
+
+#include "core/fold.h"
+#include "core/text.h"
+
+namespace gemm8::detail {
+namespace {
+
+constexpr int kVectorBytes = 16;
+constexpr std::size_t kWorkspaceLimit = std::size_t{1} << 48;
+
+std::size_t checked_size(std::size_t count, std::size_t each) {
+  if (each != 0 && count > kWorkspaceLimit / each) refuse("the workspace would pass 2^48 bytes. Split the call.");
+  return count * each;
+}
+
+/// GPU kernels read operands in aligned 16-byte pieces along K.
+const char* why_unreadable(const Matrix& operand, int rows, int k) {
+  const auto misaligned = [&](std::int64_t stride) { return stride * size_of(operand.dtype) % kVectorBytes != 0; };
+  if (operand.col_stride != 1) return "K is not its contiguous axis";
+  if (reinterpret_cast<std::uintptr_t>(operand.data) % kVectorBytes != 0) return "it does not start on 16 bytes";
+  if (misaligned(operand.row_stride) || std::ranges::any_of(operand.batch_strides, misaligned))
+    return "its rows are not aligned to 16 bytes";
+  if (rows > 1 && operand.row_stride < k) return "its rows overlap";
+  return nullptr;
+}
+
+const char* why_repack_a(const Problem& problem) {
+  Problem as_given = problem, packed = problem;
+  WorkspaceLayout unused;
+  packed.a = Temporary::packed(problem.a, problem.a.dtype, problem.batch, problem.m, problem.k, unused).layout;
+  fold(as_given);
+  fold(packed);
+  if (problem.device.is_cuda())
+    if (const char* reason = why_unreadable(as_given.a, as_given.m, problem.k)) return reason;
+  // Otherwise each batch entry would read all the weights again, and might get other bits than the contiguous tensor.
+  return packed.m > as_given.m ? "its batch axes do not continue its rows" : nullptr;
+}
+
+/// `rows` and `k` are the operand's.
+template <class Operation>
+void widen(Operation& operation, ScaleGrid& scale, const char* name, int rows, int k, WorkspaceLayout& workspace,
+           std::vector<Repack>& repacks) {
+  if (!scale.present || scale.dtype == DType::fp32) return;
+  const bool by_row = scale.row_stride != 0, by_group = scale.varies_along_k();
+  repacks.emplace_back(
+      operation, scale, DType::fp32, by_row ? ceil_div(scale.first_row + rows, 1 << scale.row_shift) : 1,
+      by_group ? ceil_div(k, kGroup) : 1, workspace, text("widen ", name, " from ", scale.dtype, " to fp32"));
+  if (!by_group) scale.col_stride = 0;
+}
+
+template <class Operation>
+std::vector<Repack> widen_only_scale(Operation& operation, WorkspaceLayout& workspace) {
+  std::vector<Repack> repacks;
+  widen(operation, operation.scale, "scale", operation.m, operation.k, workspace, repacks);
+  return repacks;
+}
+
+}  // namespace
+
+std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
+  const std::size_t offset = bytes_;
+  bytes_ += round_up(bytes, kVectorBytes);
+  return offset;
+}
+
+Temporary Temporary::packed(const Matrix& like, DType dtype, const Batch& batch, int rows, int cols,
+                            WorkspaceLayout& workspace) {
+  const auto pitch = round_up<std::int64_t>(cols, kVectorBytes / size_of(dtype));
+  Matrix layout{.row_stride = rows > 1 ? pitch : 0, .col_stride = 1, .dtype = dtype, .present = true};
+  std::size_t elements = checked_size(rows, pitch);
+  for (int axis = 0; axis < batch.rank; ++axis) {
+    if (like.batch_strides[axis] == 0) continue;
+    layout.batch_strides[axis] = static_cast<std::int64_t>(elements);
+    elements = checked_size(elements, batch.sizes[axis]);
+  }
+  return {layout, workspace.reserve(elements * size_of(dtype))};
+}
+
+Matrix Temporary::in(void* workspace) const {
+  Matrix matrix = layout;
+  matrix.data = static_cast<char*>(workspace) + offset;
+  return matrix;
+}
+
+Copy Repack::apply(Matrix& member, Device device, const Batch& batch, void* workspace) const {
+  Copy copy{
+      .device = device, .m = rows_, .k = cols_, .batch = batch, .from = member, .to = copy_.in(workspace), .scale = {}};
+  for (int axis = 0; axis < batch.rank; ++axis) {
+    if (member.batch_strides[axis] != 0) continue;
+    copy.batch.count /= batch.sizes[axis];
+    copy.batch.sizes[axis] = 1;
+  }
+  fold(copy);
+  const bool constant_along_k = member.col_stride == 0 && cols_ == 1;
+  member = copy_.in(workspace);
+  if (constant_along_k) member.col_stride = 0;
+  return copy;
+}
+
+std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& workspace) {
+  std::vector<Repack> repacks;
+  const int k = problem.k;
+  const bool reads_operands = k > 0 && problem.backend != Backend::cublaslt;  // the peer gets them as they are
+
+  for (int side = 0; side < problem.projections(); ++side) {
+    Projection& weight = problem.weights[side];
+    const char* part = !problem.gated() ? "" : side == 0 ? " (gate)" : " (up)";
+    const char* reason = problem.device.is_cuda() ? why_unreadable(weight.b, problem.n, k) : nullptr;
+    if (reads_operands && reason)
+      repacks.emplace_back(problem, weight.b, weight.b.dtype, problem.n, k, workspace,
+                           text("repack b", part, ": ", reason));
+    widen(problem, weight.scale, "scale_b", problem.n, k, workspace, repacks);
+  }
+  if (!repacks.empty()) problem.constant_b = false;  // the promise does not cover what this call writes
+
+  widen(problem, problem.scale_a, "scale_a", problem.m, k, workspace, repacks);
+  widen(problem, problem.out_scale, "out_scale", 1, 1, workspace, repacks);
+  if (!reads_operands) return repacks;
+  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype))
+    repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,
+                         "widen a to fp16: the FP8 tensor cores' sum is not exact");
+  else if (const char* reason = why_repack_a(problem))
+    repacks.emplace_back(problem, problem.a, problem.a.dtype, problem.m, k, workspace, text("repack a: ", reason));
+  return repacks;
+}
+
+std::vector<Repack> stage(Cast& cast, WorkspaceLayout& workspace) { return widen_only_scale(cast, workspace); }
+std::vector<Repack> stage(Copy& copy, WorkspaceLayout& workspace) { return widen_only_scale(copy, workspace); }
+
+}  // namespace gemm8::detail

@@ -1,0 +1,154 @@
+#include "plan/steps.h"
+
+#include "core/fold.h"
+#include "core/text.h"
+#include "plan/backends.h"
+#include "plan/choose.h"
+
+namespace gemm8::detail {
+namespace {
+
+template <class Operation>
+void launch(const Operation& operation, const Context& context) {
+  operation.device.is_cuda() ? cuda::launch(operation, context) : cpu::launch(operation, context);
+}
+
+template <class Operation>
+void run_repacks(const std::vector<Repack>& repacks, Operation& operation, const Context& context) {
+  for (const Repack& repack : repacks) launch(repack.apply(operation, context.scratch), context);
+  fold(operation);
+}
+
+std::string lines_of(const std::vector<Repack>& repacks) {
+  std::string lines;
+  for (const Repack& repack : repacks) lines += repack.explanation() + '\n';
+  return lines;
+}
+
+Context with_scratch_at(const Context& context, std::size_t offset) {
+  return {context.device, context.stream, static_cast<char*>(context.scratch) + offset};
+}
+
+template <class Operation>
+bool has_no_rows(const Operation& operation) {
+  return operation.batch.count == 0 || operation.m == 0;
+}
+
+std::string sizes_of(const Problem& problem) {
+  return text(problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ") : "", "M ", problem.m, ", N ",
+              problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ", problem.weights[0].b.dtype, " -> ",
+              problem.out.dtype);
+}
+
+Cast group_cast(const Problem& problem, const Matrix& unquantized) {
+  Cast cast;
+  cast.device = problem.device;
+  cast.m = problem.m;
+  cast.k = problem.n;
+  cast.scaling = Scaling::group;
+  cast.batch = problem.batch;
+  cast.x = unquantized;
+  cast.out = problem.out;
+  cast.scale = problem.out_group_scales;
+  return cast;
+}
+
+}  // namespace
+
+CopySteps::CopySteps(Copy copy, const DeviceInfo&, WorkspaceLayout& workspace) {
+  if (!has_no_rows(copy) && copy.k > 0) repacks_ = stage(copy, workspace);
+}
+
+std::string CopySteps::explain() const { return lines_of(repacks_) + "dequantize\n"; }
+
+void CopySteps::run(Copy copy, const Context& context) const {
+  if (has_no_rows(copy) || copy.k == 0) return;
+  run_repacks(repacks_, copy, context);
+  launch(copy, context);
+}
+
+CastSteps::CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace) {
+  constexpr const char* kScalings[]{"tensor", "row", "group", "block"};
+  summary_ = text(cast.norm_weight.present ? "rms_norm and " : "", "quantize ", cast.x.dtype, " -> ", cast.out.dtype,
+                  ", ", cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static", " scales",
+                  cast.x.col_stride > 1 ? ", element by element: K is not the contiguous axis" : "", '\n');
+  if (!has_no_rows(cast) && cast.k > 0) {
+    repacks_ = stage(cast, workspace);
+    fold(cast);
+    if (cast.norm_weight.present && (cast.scaling == Scaling::tensor || cast.scaling == Scaling::block))
+      normed_ = Temporary::packed(cast.out, DType::fp32, cast.batch, cast.m, cast.k, workspace);
+  }
+  if (device.device.is_cuda()) scratch_offset_ = workspace.reserve(cuda::scratch_bytes(cast));
+}
+
+std::string CastSteps::explain() const {
+  return lines_of(repacks_) + (normed_ ? "keep the norm in fp32: a scale covers several rows\n" : "") + summary_;
+}
+
+void CastSteps::run(Cast cast, const Context& context) const {
+  // Even without elements there may be scales to write: the tensor's, or those of empty rows.
+  const bool writes_scales =
+      cast.computes_scale && (cast.scaling == Scaling::tensor || (cast.scaling == Scaling::row && !has_no_rows(cast)));
+  if (has_no_rows(cast) || cast.k == 0) {
+    if (!writes_scales) return;
+    cast.norm_weight = cast.residual = {};
+    if (cast.scaling == Scaling::tensor) cast.batch = {}, cast.m = 1, cast.k = 0, cast.scaling = Scaling::row;
+  }
+  run_repacks(repacks_, cast, context);
+  if (normed_) {
+    Cast norm = cast;
+    norm.out = normed_->in(context.scratch);
+    norm.computes_scale = false;
+    norm.scale = {};
+    launch(norm, context);
+    cast.x = norm.out;
+    cast.norm_weight = cast.residual = {};
+  }
+  launch(cast, with_scratch_at(context, scratch_offset_));
+}
+
+Problem ProductSteps::staged(Problem problem, const DeviceInfo& device) {
+  WorkspaceLayout unused;
+  stage(problem, device.is_hopper(), unused);
+  fold(problem);
+  return problem;
+}
+
+ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace,
+                           const Config* forced) {
+  if (problem.empty()) {
+    summary_ = "nothing to run: the output is empty\n";
+    return;
+  }
+  repacks_ = stage(problem, device.is_hopper(), workspace);
+  fold(problem);
+  constant_b_ = problem.constant_b;
+  config_ = forced ? *forced : choose(problem, device);
+  kernel_ = &legal_kernel(config_, problem, device);
+  config_.kernel = kernel_->name();
+  scratch_offset_ = workspace.reserve(kernel_->scratch_bytes());
+  summary_ = text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, ")\n");
+  if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
+    summary_ += "gather b element by element: K is not its contiguous axis\n";
+  if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem)) {
+    unquantized_ = Temporary::packed(problem.out, DType::fp32, problem.batch, problem.m, problem.n, workspace);
+    summary_ += "quantize the fp32 result by groups\n";
+  }
+}
+
+std::string ProductSteps::explain() const { return lines_of(repacks_) + summary_; }
+
+void ProductSteps::run(Problem& problem, const Context& context) const {
+  if (!kernel_) return;
+  run_repacks(repacks_, problem, context);
+  problem.constant_b = constant_b_;
+  if (!unquantized_) return kernel_->launch(problem, config_, with_scratch_at(context, scratch_offset_));
+
+  const Cast cast = group_cast(problem, unquantized_->in(context.scratch));
+  problem.out = cast.x;
+  problem.out_group_scales = {};
+  kernel_->launch(problem, config_, with_scratch_at(context, scratch_offset_));
+  launch(cast, context);
+}
+
+}  // namespace gemm8::detail

@@ -1,0 +1,54 @@
+// The launches that compute one layout of an operation, in order. Each class plans in its constructor, from an
+// operation whose pointers mean nothing but their alignment.
+#pragma once
+
+#include <optional>
+
+#include "plan/kernel.h"
+#include "plan/staging.h"
+
+namespace gemm8::detail {
+
+class CopySteps {
+ public:
+  CopySteps(Copy copy, const DeviceInfo& device, WorkspaceLayout& workspace);
+  std::string explain() const;
+  void run(Copy copy, const Context& context) const;
+
+ private:
+  std::vector<Repack> repacks_;
+};
+
+class CastSteps {
+ public:
+  CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace);
+  std::string explain() const;
+  void run(Cast cast, const Context& context) const;
+
+ private:
+  std::vector<Repack> repacks_;
+  std::optional<Temporary> normed_;  // the norm's result, where a scale covers several rows
+  std::size_t scratch_offset_ = 0;
+  std::string summary_;
+};
+
+class ProductSteps {
+ public:
+  ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace, const Config* forced = nullptr);
+  std::string explain() const;
+  void run(Problem& problem, const Context& context) const;
+
+  /// The problem as a kernel gets it.
+  static Problem staged(Problem problem, const DeviceInfo& device);
+
+ private:
+  std::vector<Repack> repacks_;
+  const Kernel* kernel_ = nullptr;  // null for an empty output
+  Config config_;
+  bool constant_b_ = false;
+  std::optional<Temporary> unquantized_;  // the output, where the kernel cannot quantise it by groups
+  std::size_t scratch_offset_ = 0;
+  std::string summary_;
+};
+
+}  // namespace gemm8::detail
