@@ -89,8 +89,7 @@ View Call::read(const std::string& name, nb::handle tensor) {
 View Call::input(const std::string& name, nb::handle tensor) {
   const View view = read(name, tensor);
   if (route_ == Route::traced || !pytorch::is_negated(tensor)) return view;
-  copied_an_input_ = true;
-  return read(name, owned_.emplace_back(tensor.attr("resolve_neg")()));
+  return read(name, copies_.emplace_back(tensor.attr("resolve_neg")()));
 }
 
 std::optional<View> Call::optional_input(const std::string& name, nb::handle tensor) {
@@ -100,12 +99,10 @@ std::optional<View> Call::optional_input(const std::string& name, nb::handle ten
 
 std::optional<MutableView> Call::optional_output(const std::string& name, nb::handle tensor) {
   if (tensor.is_none()) return {};
-  const View view = read(name, tensor);
-  if (route_ != Route::traced && pytorch::is_negated(tensor)) {
-    throw Error(name + " is a negated view, which gemm8 cannot write to. Use an ordinary tensor.");
-  }
-  written_.push_back(tensor);
-  return MutableView(const_cast<void*>(view.data), view.dtype, view.device, view.shape, view.strides);
+  const std::size_t copies = copies_.size();
+  const View view = input(name, tensor);
+  written_.push_back({tensor, copies_.size() > copies ? nb::handle(copies_.back()) : nb::handle()});
+  return writable(view);
 }
 
 Scale Call::scale(const std::string& name, nb::handle value) {
@@ -134,7 +131,7 @@ Output Call::allocate_scale(const Dims& shape, Scaling scaling) {
   return allocate(DType::fp32, grid, dense_strides(grid, grid.size() - 1));
 }
 
-void Call::add(const Operation& operation, std::string legend) { steps_.push_back({operation, std::move(legend)}); }
+void Call::add(const Operation& operation, std::string legend) { steps_.emplace_back(operation, std::move(legend)); }
 
 void Call::prepare(Step& step) const {
   try {
@@ -170,7 +167,10 @@ void Call::run() {
       std::visit([&](const auto& operation) { step.plan->run(operation, workspace, stream); }, step.operation);
     }
   }
-  for (const nb::handle tensor : written_) pytorch::increment_version(tensor);
+  for (const auto& [tensor, copy] : written_) {
+    if (copy.is_valid()) tensor.attr("copy_")(copy);
+    pytorch::increment_version(tensor);
+  }
 }
 
 }  // namespace gemm8::python

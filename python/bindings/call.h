@@ -25,6 +25,10 @@ struct NeedsDispatcher {};
 std::optional<detail::Config>& forced_config();
 Plan plan_product(const Matmul& product);
 
+inline MutableView writable(const View& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.device, view.shape, view.strides};
+}
+
 struct Output {
   nb::object tensor;
   MutableView view;
@@ -44,7 +48,7 @@ class Call {
   Scale scale(const std::string& name, nb::handle value);
 
   /// Whether an input is a copy that this call queued, and so not constant whatever the caller promised.
-  bool copied_an_input() const { return copied_an_input_; }
+  bool copied_an_input() const { return !copies_.empty(); }
 
   /// A contiguous tensor that lives at least as long as the call.
   Output allocate(DType dtype, const Dims& shape);
@@ -62,6 +66,10 @@ class Call {
     std::optional<Plan> plan{};
   };
 
+  struct Written {
+    nb::handle tensor, copy;  // the steps write the copy, if there is one
+  };
+
   View read(const std::string& name, nb::handle tensor);
   View read_memory(const std::string& name, nb::handle tensor) const;
   Output allocate(DType dtype, const Dims& shape, const Dims& strides);
@@ -71,10 +79,10 @@ class Call {
   std::string first_name_;
   nb::object torch_device_;
   Device device_ = Device::cpu();
-  bool copied_an_input_ = false;
   std::vector<Step> steps_;
   std::vector<nb::object> owned_;
-  std::vector<nb::handle> written_;
+  std::vector<nb::object> copies_;  // of negated views, whose sign is a flag that the library does not see
+  std::vector<Written> written_;
 };
 
 }  // namespace gemm8::python

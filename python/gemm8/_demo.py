@@ -1,6 +1,6 @@
 """`gemm8 demo`: the error and speed of FP8 beside bf16, for each shape of layer in a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -63,7 +63,7 @@ def _measure(original: Tensor) -> Iterator[str]:
 
     def row(tokens: int) -> str:
         x = torch.randn(tokens, weight.shape[1], dtype=torch.bfloat16, device=device)
-        calls = {
+        calls: dict[str, Callable[[int], Tensor]] = {
             "bf16": lambda copy: torch.nn.functional.linear(x, wide[copy]),
             "fp8": lambda copy: linear(x, narrow[copy]),
         }

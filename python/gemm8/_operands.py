@@ -21,16 +21,15 @@ def unpack(
     function: str, name: str, operand: Operand, scale_name: str = "", scale: Scale = None
 ) -> tuple[Tensor, Scale]:
     """An operand's data, and the scale that it holds or that was passed beside it."""
-    data = operand
-    if isinstance(data, Quantized):
+    if isinstance(operand, Quantized):
         if scale is not None:
             raise Error(f"gemm8.{function}: {name} is a Quantized, which has its own scale. Leave {scale_name} unset.")
-        data, scale = data.data, data.scale
-    if not isinstance(data, Tensor):
+        operand, scale = operand.data, operand.scale
+    if not isinstance(operand, Tensor):
         raise Error(
-            f"gemm8.{function}: {name} has type {type(data).__name__}. Use a torch.Tensor or a gemm8.Quantized."
+            f"gemm8.{function}: {name} has type {type(operand).__name__}. Use a torch.Tensor or a gemm8.Quantized."
         )
-    return data, scale
+    return operand, scale
 
 
 def default_dtype(*operands: Tensor) -> torch.dtype:
