@@ -1,0 +1,114 @@
+"""A call down each path of each public function, for the tests that treat them all alike."""
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
+
+import gemm8
+from support import streams
+from support.activity import doing
+from support.compare import assert_same_bits
+from support.formats import BF16, E4M3, FP32, INT8, SCALINGS
+from support.products import Case
+from support.tensors import ALIGNED, LAYOUTS, memory_of, normal, place, uneven, weight
+
+K, HIDDEN, N = 272, 400, 136
+
+
+class Call:
+    """A function with its arguments. `written` names those that it writes."""
+
+    def __init__(self, function, written=(), **arguments):
+        self.function, self.written, self.arguments = function, written, arguments
+        leaves = [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(arguments)[0] if torch.is_tensor(leaf)]
+        self.names, self.tensors = zip(*leaves, strict=True)
+        self.first_contents = [memory_of(tensor).clone() for tensor in self.tensors]
+        self.device = self.tensors[0].device
+
+    def results(self, arguments):
+        """Everything that the call returns or writes."""
+        return tree_leaves(self.function(**arguments)) + [arguments[name] for name in self.written]
+
+    def run(self):
+        return self.results(self.arguments)
+
+    def reset(self):
+        for tensor, contents in zip(self.tensors, self.first_contents, strict=True):
+            memory_of(tensor).copy_(contents)
+
+    def run_alone(self):
+        self.reset()
+        streams.synchronize(self.device)
+        results = [result.clone() for result in self.run()]
+        streams.synchronize(self.device)
+        return results
+
+
+def assert_same_results(results, wanted):
+    for index, pair in enumerate(zip(results, wanted, strict=True)):
+        with doing(f"in result {index}"):
+            assert_same_bits(*pair)
+
+
+def make(name, device, m=5):
+    """Only the tensors that hold a row for each token have `m` in their shape."""
+
+    def x(k=K, dtype=BF16):
+        return normal((m, k), dtype, device)
+
+    def vector(size):
+        return normal((size,), BF16, device)
+
+    def number(around):
+        return uneven((1,), device, around)
+
+    def product(written=(), **arguments):
+        return Call(gemm8.scaled_mm, written, a=weight(m, K, device), b=weight(N, K, device).mT, **arguments)
+
+    def repacked(**options):
+        inputs = Case(m, N, K, **options).inputs(device)
+        return Call(gemm8.scaled_mm, **inputs | {"scale_b": inputs["scale_b"].to(BF16)})
+
+    def norm(k=K, written=(), **options):
+        return Call(gemm8.rms_norm_quantize, written, x=x(k), weight=vector(k), **options)
+
+    def mlp(up, dtype=E4M3, **options):
+        return Call(gemm8.mlp, x=x(), up=up, down=weight(N, HIDDEN, device, dtype=dtype), **options)
+
+    makers = {
+        "scaled_mm": lambda: product(bias=vector(N), activation="gelu", addend=x(N)),
+        "scaled_mm_fp8": lambda: product(["amax"], out_dtype=E4M3, out_scale=number(0.01), amax=number(1e-3)),
+        "scaled_mm_out": lambda: product(["out"], out=x(N, FP32)),
+        "scaled_mm_no_k": lambda: Call(gemm8.scaled_mm, bias=vector(N), a=x(0), b=normal((0, N), BF16, device)),
+        "repack_a": lambda: repacked(layouts=(LAYOUTS["offset"], ALIGNED)),
+        "repack_b": lambda: repacked(layouts=(ALIGNED, LAYOUTS["transposed"])),
+        **{f"quantize_{each}": lambda each=each: Call(gemm8.quantize, x=x(), scaling=each) for each in SCALINGS},
+        "quantize_long_rows": lambda: Call(gemm8.quantize, x=x(70_000)),
+        "quantize_transposed": lambda: Call(gemm8.quantize, x=place(x(), LAYOUTS["transposed"]), dtype=INT8),
+        "quantize_static": lambda: Call(gemm8.quantize, x=x(), scale=number(0.01)),
+        "dequantize": lambda: Call(gemm8.dequantize, q=weight(m, K, device, "group"), dtype=BF16),
+        "norm": norm,
+        "norm_long_rows": lambda: norm(70_000),
+        **{
+            f"norm_residual_{each}": lambda each=each: norm(K, ["residual"], residual=x(), scaling=each)
+            for each in SCALINGS
+        },
+        "linear": lambda: Call(
+            gemm8.linear, x=x(), weight=weight(N, K, device, "block"), bias=vector(N), residual=x(N)
+        ),
+        "linear_weight_only": lambda: Call(
+            gemm8.linear, x=x(), weight=weight(N, K, device, dtype=INT8), input_scaling=None
+        ),
+        "mlp": lambda: mlp((weight(HIDDEN, K, device), weight(HIDDEN, K, device)), residual=x(N)),
+        "mlp_static": lambda: mlp(
+            weight(HIDDEN, K, device),
+            activation="gelu",
+            input_scale=number(0.02),
+            hidden_scale=number(0.02),
+            up_bias=vector(HIDDEN),
+        ),
+        "mlp_int8": lambda: mlp(weight(2 * HIDDEN, K, device, dtype=INT8), INT8, down_bias=vector(N)),
+    }
+    return list(makers) if name is None else makers[name]()
+
+
+NAMES = make(None, None)

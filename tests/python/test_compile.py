@@ -1,0 +1,149 @@
+"""torch.compile, torch.export and the operators under them. No graph here holds anything for Inductor to generate."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import gemm8
+from support import calls
+from support.activity import check_each, doing
+from support.compare import assert_equals, assert_same_bits
+from support.formats import BF16, E4M3
+from support.tensors import normal, ones, weight
+
+pytestmark = pytest.mark.slow
+
+# One call of each operator, and each scaling whose shape depends on the number of tokens.
+PRODUCTS = ("scaled_mm", "scaled_mm_fp8", "scaled_mm_out", "linear", "mlp", "mlp_static")
+CASTS = (
+    "quantize_row",
+    "quantize_group",
+    "quantize_block",
+    "quantize_static",
+    "dequantize",
+    "norm",
+    "norm_residual_group",
+)
+in_two_halves = pytest.mark.parametrize("names", [PRODUCTS, CASTS], ids=["products", "casts"])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
+class Module(torch.nn.Module):
+    """A call as a function of its tensors alone."""
+
+    def __init__(self, call):
+        super().__init__()
+        leaves, self.structure = tree_flatten(call.arguments)
+        self.constants = {index: leaf for index, leaf in enumerate(leaves) if not torch.is_tensor(leaf)}
+        self.function, self.written = call.function, call.written
+
+    def forward(self, *tensors):
+        leaves = list(tensors)
+        for index, constant in self.constants.items():
+            leaves.insert(index, constant)
+        arguments = tree_unflatten(leaves, self.structure)
+        return tree_leaves(self.function(**arguments)) + [arguments[name] for name in self.written]
+
+
+def token_counts(name):
+    """PyTorch gives every axis of size 1 a graph of its own: one token, or one row of block scales."""
+    return (150, 129, 256, 700) if name == "quantize_block" else (5, 2, 128, 300)
+
+
+def assert_matches_eager(traced, call):
+    wanted = call.run_alone()
+    call.reset()
+    calls.assert_same_results(traced(*call.tensors), wanted)
+
+
+@in_two_halves
+def test_one_graph_serves_every_token_count(device, names):
+    def check(name):
+        torch.compiler.reset()
+        counts = token_counts(name)
+        first, *others = (calls.make(name, device, m) for m in counts)
+        for tensor in first.tensors:
+            if len(tensor) == counts[0]:
+                torch._dynamo.mark_dynamic(tensor, 0)
+        compiled = torch.compile(Module(first), fullgraph=True, backend="aot_eager")
+        for call in (first, *others):
+            assert_matches_eager(compiled, call)
+
+    check_each(names, check)
+
+
+@in_two_halves
+def test_export(device, names):
+    def check(name):
+        counts = token_counts(name)
+        first = calls.make(name, device, counts[0])
+        tokens = torch.export.Dim("tokens", min=min(counts))
+        shapes = tuple({0: tokens} if len(tensor) == counts[0] else None for tensor in first.tensors)
+        program = torch.export.export(Module(first), first.tensors, dynamic_shapes=(shapes,))
+        assert "gemm8" in str(program.graph)
+        assert_matches_eager(program.module(), calls.make(name, device, counts[-1]))
+
+    check_each(names, check)
+
+
+def test_a_decoder_layer_under_inductor_with_graphs(device):
+    gain, square = normal((256,), BF16, device), weight(256, 256, device, "block")
+    up, down, operands = weight(768, 256, device), weight(256, 384, device), ones(16, 32, 32, device)
+
+    def layer(x):
+        residual = gemm8.linear(gemm8.rms_norm_quantize(x, gain, scaling="group"), square)
+        out = gemm8.mlp(gemm8.rms_norm_quantize(x, gain, residual=residual), up, down, residual=residual)
+        return gemm8.dequantize(gemm8.quantize(out, "group")), gemm8.scaled_mm(*operands, out_dtype=E4M3, out_scale=2)
+
+    counters = torch._dynamo.utils.counters["inductor"]
+    skips = counters["cudagraph_skips"]
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for m in (7, 7, 7, 200, 200, 200, 7):  # each size warms up, is recorded, then is replayed
+        x = normal((m, 256), BF16, device)
+        torch._dynamo.mark_dynamic(x, 0)
+        torch.compiler.cudagraph_mark_step_begin()
+        out, sixteens = compiled(x)
+        assert_same_bits(out, layer(x)[0])
+        assert_equals(sixteens, 16)
+    assert device.type == "cpu" or counters["cudagraph_skips"] == skips
+
+
+def test_compiled_under_autocast_and_inference_mode(device):
+    x, w = normal((4, 128), torch.float32, device), weight(32, 128, device)
+    compiled = torch.compile(lambda x: gemm8.linear(x, w), fullgraph=True, backend="aot_eager")
+    with torch.inference_mode(), torch.autocast(device.type, torch.float16):
+        out = compiled(x)
+    assert_same_bits(out, gemm8.linear(x, w, out_dtype=torch.float16))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "gemm8":
+            self.calls.setdefault(operator, args)
+        return operator(*args, **kwargs or {})
+
+
+def test_opcheck(device, monkeypatch):
+    # opcheck looks for undeclared writes with torch.allclose, which has no FP8 kernel.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
+    made = [calls.make(name, device) for name in PRODUCTS + CASTS]
+    with Recorder() as recorder:
+        for call in made:
+            call.run()
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemm8::")}
+    assert {operator.name() for operator in recorder.calls} == registered
+    for operator, arguments in recorder.calls.items():
+        with doing(operator):
+            torch.library.opcheck(operator, arguments)

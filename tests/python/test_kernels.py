@@ -1,0 +1,129 @@
+"""Every kernel in the table passes the same tests against float64."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+import gemm8
+from support import streams
+from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
+from support.products import Case
+from support.tensors import LAYOUTS, POISON, memory_of
+from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, path, runs, variant
+
+# Ragged along every axis. M takes each token tile's range, with a K that can be split eight ways; the Ks run from less
+# than one step of the pipeline to many times its depth.
+LONG_K = (
+    Case(1, 275, 4211),
+    Case(13, 200, 2100),
+    Case(30, 137, 2064),
+    Case(61, 270, 2050),
+    Case(100, 134, 2200),
+    Case(300, 270, 1170),
+)
+OTHER_SHAPES = (
+    Case(7, 300, 48),
+    Case(128, 96, 16),
+    Case(200, 521, 100),
+    Case(257, 70, 4211),
+    Case(20, 150, 1040, batches=((3,), (3,))),
+    Case(140, 100, 400, batches=((2, 1), (3,))),
+)
+EPILOGUES = {
+    "bf16": {"out_type": BF16},
+    "fp16_bias": {"out_type": FP16, "bias": FP16},
+    "addend": {"out_type": BF16, "bias": FP32, "addend": BF16},
+    "accumulating": {"addend": "out"},
+    "e4m3": {"out_type": E4M3, "out_scale": 0.01, "amax": True},
+    "e5m2": {"out_type": E5M2, "out_scale": 0.5, "bias": BF16, "activation": "swiglu", "addend": FP32, "amax": True},
+    "odd_rows": {"out_type": BF16, "out_layout": LAYOUTS["odd_rows"]},
+    "transposed": {"out_type": FP16, "out_layout": LAYOUTS["transposed"], "addend": "out"},
+    "constant_b": {"out_type": BF16, "constant_b": True},
+    **{name: {"activation": name, "bias": FP32} for name in ACTIVATIONS},
+}
+
+every_type_pair = pytest.mark.parametrize("types", OPERAND_PAIRS, ids=name_of)
+every_scaling = pytest.mark.parametrize("scalings", SCALING_PAIRS, ids=name_of)
+plain_and_gated = pytest.mark.parametrize("activation", [None, "swiglu"], ids=["plain", "gated"])
+
+
+def shaped(shapes, **options):
+    return [replace(shape, **options) for shape in shapes]
+
+
+@every_type_pair
+@every_scaling
+@plain_and_gated
+def test_ragged_shapes(device, kernel_prefix, types, scalings, activation):
+    cases = shaped(LONG_K + OTHER_SHAPES, types=types, scalings=scalings, activation=activation)
+    check_runs(runs(cases, device, kernel_prefix, variant), device)
+
+
+@pytest.mark.slow
+def test_the_shapes_reach_every_kernel(device, kernel_prefix):
+    """The tests of ragged shapes, streams and graphs all run every kernel that LONG_K reaches."""
+    cases = [
+        case
+        for types in OPERAND_PAIRS
+        for scalings in SCALING_PAIRS
+        for activation in (None, "swiglu")
+        for case in shaped(LONG_K, types=types, scalings=scalings, activation=activation)
+    ]
+    assert_table_reached(runs(cases, device, kernel_prefix, path), device, kernel_prefix)
+
+
+@every_type_pair
+@every_scaling
+@plain_and_gated
+def test_blocks_that_run_many_tiles(gpu, request, types, scalings, activation):
+    """352 tiles of 128 x 256 carry the pipeline's phases from tile to tile, with K shorter and longer than it."""
+    shapes = [Case(2700, 3900, 272), Case(20, 40_100, 272)]
+    if types == (E4M3, E4M3):
+        shapes += [Case(2700, 3900, 1400), Case(150, 300, 48, batches=((90,), (90,)))]
+    cases = shaped(shapes, types=types, scalings=scalings, activation=activation, out_type=BF16, bias=BF16)
+
+    def distinct(case, config):
+        return variant(case, config) if types == (E4M3, E4M3) else (case.m, path(case, config))
+
+    check_runs(runs(cases, gpu, request.config.getoption("--kernels"), distinct), gpu)
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16, INT8), (BF16, BF16)], ids=name_of)
+@pytest.mark.parametrize("scalings", SCALING_PAIRS[:2], ids=name_of)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_epilogues(device, kernel_prefix, types, scalings, epilogue):
+    cases = shaped(LONG_K[::-1], types=types, scalings=scalings, **EPILOGUES[epilogue])
+    check_runs(runs(cases, device, kernel_prefix, path), device)
+
+
+def on_a_side_stream(arguments):
+    """`a` is filled late on the same stream, so a launch on any other reads poison."""
+    a = memory_of(arguments["a"])
+    values = a.clone()
+    a.fill_(POISON)
+    with streams.on_side_stream(a.device):
+        streams.delay(a.device)
+        a.copy_(values)
+        return gemm8.scaled_mm(**arguments)
+
+
+def in_a_graph(arguments):
+    """The graph is recorded and first run while `a` holds poison, so it has to read `a` anew each time."""
+    a = memory_of(arguments["a"])
+    values = a.clone()
+    a.fill_(POISON)
+    replay = streams.captured(partial(gemm8.scaled_mm, **arguments), a.device)
+    replay()
+    a.copy_(values)
+    return replay()
+
+
+@every_type_pair
+@every_scaling
+@pytest.mark.parametrize("launch", [on_a_side_stream, in_a_graph])
+def test_streams_and_graphs(device, kernel_prefix, types, scalings, launch):
+    options = {"types": types, "scalings": scalings, "out_type": BF16}
+    cases = shaped(LONG_K, **options) + shaped(LONG_K, activation="swiglu", **options)
+    chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1))
+    check_runs(chosen, device, launch=launch)

@@ -1,0 +1,88 @@
+"""What `explain` says: whose kernel runs, what is copied first, and how much workspace that takes."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import gemm8
+from gemm8 import _inspect
+from support.formats import BF16, E4M3, FP16, INT8, ceil_div, name_of
+from support.products import Case
+from support.tensors import ALIGNED, LAYOUTS
+from support.walk import SCALING_PAIRS
+
+fast_types = pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16, INT8), (FP16, FP16)], ids=name_of)
+
+
+@pytest.fixture
+def hopper(gpu, request):
+    if torch.cuda.get_device_capability(gpu) != (9, 0) or request.config.getoption("--kernels"):
+        pytest.skip("needs Hopper's kernels")
+    return gpu
+
+
+def explain(case, device):
+    return gemm8.explain(**case.blank_arguments(device))
+
+
+def copies(plan):
+    return re.findall(r"^\s*(repack [ab]|widen)", str(plan), re.MULTILINE)
+
+
+def kernel_of(plan, device):
+    return max((name for name in _inspect.kernel_names(device) if name in str(plan)), key=len, default=f"none: {plan}")
+
+
+@pytest.mark.parametrize("m", [1, 4096])
+def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
+    kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
+    assert kernel.startswith(kernel_prefix or (("wide", "skinny", "portable") if device.type == "cuda" else "cpu_"))
+
+
+def test_explain_names_a_forced_kernel(device):
+    case = Case(16, 512, 512)
+    for config in case.configs(device):
+        with _inspect.force(config):
+            assert kernel_of(explain(case, device), device) == config.kernel
+
+
+@fast_types
+@pytest.mark.parametrize("scalings", SCALING_PAIRS, ids=name_of)
+@pytest.mark.parametrize("m", [1, 16, 4099])
+def test_ragged_but_aligned_operands_run_on_hopper_kernels_with_no_copy(hopper, m, scalings, types):
+    plan = explain(Case(m, 4099, 4100, types, scalings, out_type=BF16), hopper)
+    assert kernel_of(plan, hopper).startswith(("wide", "skinny")), plan
+    assert (copies(plan), plan.workspace_bytes) == ([], 0), plan
+
+
+def test_few_tokens_are_skinny_and_many_are_wide(hopper):
+    assert kernel_of(explain(Case(1, 4096, 4096), hopper), hopper).startswith("skinny")
+    assert kernel_of(explain(Case(4096, 4096, 4096), hopper), hopper).startswith("wide")
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed", "offset", "stepped"])
+@pytest.mark.parametrize("name", "ab")
+def test_only_the_unreadable_operand_is_repacked(hopper, name, layout):
+    layouts = tuple(LAYOUTS[layout] if side == name else ALIGNED for side in "ab")
+    plan = explain(Case(4096, 4096, 4100, layouts=layouts), hopper)
+    assert kernel_of(plan, hopper).startswith("wide"), plan
+    assert copies(plan) == [f"repack {name}"], plan
+
+
+@fast_types
+@pytest.mark.parametrize("batches", [((), ()), ((5,), ()), ((3, 1), (2,))], ids=str)
+@pytest.mark.parametrize("m", [3, 1000])
+def test_workspace_holds_only_the_copies(device, m, batches, types):
+    """An operand that is broadcast is copied once. Rows may be padded to 128 bytes, and each copy to 256."""
+    case = Case(m, 2000, 4100, types, ("group", "block"), batches, layouts=(LAYOUTS["offset"], LAYOUTS["transposed"]))
+    arguments = case.blank_arguments(device)
+    arguments["scale_b"] = arguments["scale_b"].to(BF16)
+    sizes = {"widen": 4 * math.prod(ceil_div(extent, 4) * 4 for extent in arguments["scale_b"].shape)}
+    for name in "ab":
+        rows = arguments[name].numel() // case.k
+        sizes[f"repack {name}"] = rows * ceil_div(case.k * arguments[name].itemsize, 128) * 128
+    plan = gemm8.explain(**arguments)
+    assert "widen" in copies(plan), plan
+    assert plan.workspace_bytes <= sum(sizes[copy] + 256 for copy in copies(plan)), plan

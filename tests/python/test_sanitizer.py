@@ -1,0 +1,83 @@
+"""Every kernel on tiny problems whose tensors end where their memory does. In one process:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name regex=gemm8 pytest -m sanitizer -k cuda
+
+Without the allocator's cache each tensor is an allocation of its own, so the sanitizer sees a read past its end.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+import gemm8
+from support import reference
+from support.compare import assert_quantized, assert_within
+from support.formats import BF16, E4M3, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
+from support.products import Case, Product
+from support.tensors import LAYOUTS, normal, place, real, weight
+from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, runs
+
+pytestmark = pytest.mark.sanitizer
+
+BARE = {name: replace(layout, guard_bytes=0) for name, layout in LAYOUTS.items()}
+
+
+def bare_case(m, layout="aligned", **options):
+    aligned = BARE["aligned"]
+    layouts = {"scale_layouts": (BARE["dense"],) * 2, "out_layout": aligned, "term_layout": aligned}
+    return Case(m, 139, 1043, layouts=(BARE[layout],) * 2, bias=BF16, out_type=BF16, **layouts, **options)
+
+
+@pytest.mark.slow
+def test_every_kernel(device, kernel_prefix):
+    cases = [
+        bare_case(m, types=types, scalings=scalings, activation=activation)
+        for types in OPERAND_PAIRS
+        for scalings in SCALING_PAIRS
+        for activation in (None, "swiglu")
+        for m in (261, 100, 61, 30, 13, 3)
+    ]
+    chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
+    check_runs(chosen, device)
+    assert_table_reached(chosen, device, kernel_prefix)
+
+
+@pytest.mark.parametrize("m", [5, 261])
+def test_rare_epilogue(device, m):
+    case = bare_case(m, activation="gelu", addend=BF16, out_scale=0.1, amax=True, batches=((2,), (2,)))
+    Product(replace(case, out_type=E4M3, out_layout=BARE["dense"]), device).check()
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (BF16, INT8), (FP32, FP32)], ids=name_of)
+@pytest.mark.parametrize("layout", ["dense", "transposed", "dense_transposed", "offset", "stepped"])
+def test_repacking(device, types, layout):
+    Product(bare_case(261, layout, types=types, scalings=("group", "block")), device).check()
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("layout", ["aligned", "dense", "transposed"])
+@pytest.mark.parametrize("shape", [(131, 267), (4, 512), (2, 70_003)], ids=name_of)
+def test_quantizers(device, shape, layout, scaling):
+    x = place(normal(shape, BF16, device), BARE[layout])
+    scale = reference.dynamic_scale(x, scaling, E4M3)
+    assert_quantized(gemm8.quantize(x, scale=scale), x, scale, E4M3)
+    q = gemm8.quantize(x, scaling)
+    assert_quantized(q, x, scale, E4M3)
+    assert_within(gemm8.dequantize(q), reference.Expected.within(real(q)).stored_as(FP32))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("k", [267, 512, 70_003])
+def test_norm(device, k, scaling):
+    x, residual = (normal((3, k), BF16, device) for _ in range(2))
+    gain = normal((k,), BF16, device)
+    expected = reference.rms_norm(x + residual, gain, 1e-6)
+    q = gemm8.rms_norm_quantize(x, gain, scaling=scaling, residual=residual)
+    assert_within(real(q), expected.requantized(E4M3, reference.each_scale(q.scale, x.shape)))
+
+
+@pytest.mark.parametrize("m", [5, 261])
+def test_group_scales_from_the_epilogue(device, m):
+    x, up, down = weight(m, 144, device), weight(2 * 267, 144, device), weight(70, 267, device)
+    hidden = reference.product(real(x), real(up).mT).activated("swiglu")
+    assert_within(gemm8.mlp(x, up, down), hidden.requantized_by_groups().times(real(down).mT).stored_as(BF16))
