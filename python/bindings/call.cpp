@@ -107,9 +107,11 @@ std::optional<MutableView> Call::optional_output(const std::string& name, nb::ha
 
 Scale Call::scale(const std::string& name, nb::handle value) {
   if (value.is_none()) return {};
+  const bool is_grid = route_ == Route::traced ? nb::hasattr(value, "strides") : pytorch::is_tensor(value);
+  if (is_grid) return input(name, value);
   double number = 0;
-  if (!pytorch::is_tensor(value) && nb::try_cast(value, number)) return static_cast<float>(number);
-  return input(name, value);
+  if (nb::try_cast(value, number)) return static_cast<float>(number);
+  throw Error(name + " has type " + type_text(value) + ". Use a number or a torch.Tensor.");
 }
 
 Output Call::allocate(DType dtype, const Dims& shape, const Dims& strides) {

@@ -1,6 +1,7 @@
 // One call from Python: it reads the tensors, gathers the steps, and checks them all before it runs the first.
 #pragma once
 
+#include <exception>
 #include <optional>
 #include <string>
 #include <variant>
@@ -19,7 +20,7 @@ enum class Route : std::uint8_t {
   inspected,   ///< With real tensors, to be planned and not run. Results are None.
 };
 
-struct NeedsDispatcher {};
+struct NeedsDispatcher : std::exception {};
 
 /// While this is set, it plans every product on this thread.
 std::optional<detail::Config>& forced_config();

@@ -11,18 +11,18 @@ namespace {
 
 using nb::handle;
 
-nb::object run_product(Call& call, const Matmul& product, nb::object out) {
+nb::object run_product(Call& call, const Matmul& product, const nb::object& out) {
   call.add(product);
   call.run();
   return out;
 }
 
-nb::object explain_product(Call& /*call*/, const Matmul& product, nb::object /*out*/) {
+nb::object explain_product(Call& /*call*/, const Matmul& product, const nb::object& /*out*/) {
   const Plan plan = plan_product(product);
   return nb::make_tuple(plan.explain(), plan.workspace_bytes());
 }
 
-nb::object list_candidates(Call& /*call*/, const Matmul& product, nb::object /*out*/) {
+nb::object list_candidates(Call& /*call*/, const Matmul& product, const nb::object& /*out*/) {
   return nb::cast(detail::candidates(product));
 }
 
@@ -50,9 +50,9 @@ nb::object with_product(Call& call, handle a, handle b, handle scale_a, handle s
     product.out = *given;
     return use(call, product, nb::none());
   }
-  Output result = call.allocate(parse_dtype("out_dtype", out_dtype), output_shape(product));
+  const Output result = call.allocate(parse_dtype("out_dtype", out_dtype), output_shape(product));
   product.out = result.view;
-  return use(call, product, std::move(result.tensor));
+  return use(call, product, result.tensor);
 }
 
 // Completes a quantisation whose scales are computed, runs it, and returns (data, scale).

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from gemm8._core import Route
@@ -20,9 +21,10 @@ _SCALE = "Scale"
 
 
 class Operator:
-    """
-    `function` names the binding's function and the public one. `parameters` is its schema, up to the last argument
-    that this operator passes. `fake` makes empty results from the arguments, which it gets as attributes.
+    """`torch.ops.gemm8.<name>`, served by one of the binding's functions.
+
+    `parameters` is the function's schema, up to the last argument that this operator passes. `fake` makes empty results
+    from the arguments, which it gets as attributes.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Operator:
         self._overload = getattr(torch.ops.gemm8, name).default
 
     def call(self, *arguments: Any) -> Any:
-        if not (is_compiling() or _len_torch_dispatch_stack() or _is_tracing()):
+        if not (is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0):
             result = self._function(_DIRECT, arguments)
             if result is not NotImplemented:
                 return result
@@ -61,12 +63,7 @@ class Operator:
         flat, written = [], []
         for (kind, name), value in zip(self._parameters, arguments, strict=True):
             if isinstance(value, Tensor):
-                # Autograd's state is on the outermost tensor, which the binding may never see.
-                if value.requires_grad and torch.is_grad_enabled():
-                    raise Error(
-                        f"gemm8.{self._function_name}: {name} requires a gradient, which this function does not "
-                        f"compute. Call it under torch.no_grad(), or detach {name}."
-                    )
+                self._check_wrapper(name, value)
                 if "!" in kind:
                     written.append(value)
             if kind != _SCALE:
@@ -77,6 +74,19 @@ class Operator:
         if not is_compiling():
             torch.autograd.graph.increment_version(written)
         return result
+
+    def _check_wrapper(self, name: str, tensor: Tensor) -> None:
+        """Refuses what shows only on the outermost tensor, which the binding may never see."""
+        subject = f"gemm8.{self._function_name}: {name}"
+        if tensor.is_nested:
+            raise Error(f"{subject} is a nested tensor. Use its values(), or a padded tensor.")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Error(
+                f"{subject} requires a gradient, which this function does not compute. "
+                f"Call it under torch.no_grad(), or detach {name}."
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise Error(f"{subject} carries a forward-mode gradient, which gemm8 does not compute. Detach {name}.")
 
     def _join_scales(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
         values = iter(flat)
