@@ -24,7 +24,7 @@ def unpack(
     if isinstance(operand, Quantized):
         if scale is not None:
             raise Error(f"gemm8.{function}: {name} is a Quantized, which has its own scale. Leave {scale_name} unset.")
-        operand, scale = operand.data, operand.scale
+        scale, operand = operand.scale, operand.data
     if not isinstance(operand, Tensor):
         raise Error(
             f"gemm8.{function}: {name} has type {type(operand).__name__}. Use a torch.Tensor or a gemm8.Quantized."
