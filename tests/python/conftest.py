@@ -24,7 +24,8 @@ def pytest_configure(config):
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # a test's own stderr is lost when its process ends
     _inspect.restrict_kernels(config.getoption("--kernels"))
     if hasattr(config, "workerinput"):
-        torch.set_num_threads(2)
+        # OpenMP's threads spin while they wait, which is ruinous when there are more of them than cores.
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.workerinput["workercount"]))
     elif getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 2  # or xdist hands all the slow tests to one worker
 

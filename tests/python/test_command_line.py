@@ -50,9 +50,8 @@ else:
 
 @pytest.mark.slow
 def test_import_starts_no_driver_and_writes_no_file(device, tmp_path):
-    if device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("the same test runs for the GPU")
-    python("-c", IMPORT, cwd=tmp_path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    visible = {"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {}
+    python("-c", IMPORT, cwd=tmp_path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path), **visible)
     assert list(tmp_path.iterdir()) == []
 
 

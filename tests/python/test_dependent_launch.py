@@ -1,5 +1,6 @@
 """Every kernel starts while its predecessor still runs, so it must wait before it touches what that one uses."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -40,6 +41,7 @@ def check_late_read(call, name):
     call.reset()
     memory = memory_of(call.arguments[name])
     before, seen = memory.clone(), torch.zeros_like(memory)
+    streams.synchronize(call.device)
     late_copy(seen, memory)
     call.run()
     assert_same_bits(seen, before)
@@ -85,7 +87,16 @@ def test_every_function_waits_before_it_reads(device, m, name):
         check_late_read(call, written)
 
 
+@pytest.fixture
+def no_garbage_collection():
+    """It would free old tensors at any moment, and so change which memory the allocator hands out next."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @every_call
+@pytest.mark.usefixtures("no_garbage_collection")
 def test_every_function_waits_before_it_writes(gpu, name):
     """The allocator hands out memory that the predecessor still reads, as stream order allows."""
     call = calls.make(name, gpu)

@@ -22,11 +22,13 @@ LONG_K = (
     Case(100, 134, 2200),
     Case(300, 270, 1170),
 )
+AS_QUANTIZE_STORES_THEM = (LAYOUTS["dense_transposed"],) * 2
 OTHER_SHAPES = (
     Case(7, 300, 48),
     Case(128, 96, 16),
     Case(200, 521, 100),
-    Case(257, 70, 4211),
+    Case(8, 256, 1024, scale_layouts=AS_QUANTIZE_STORES_THEM),
+    Case(257, 70, 4211, scale_layouts=AS_QUANTIZE_STORES_THEM),
     Case(20, 150, 1040, batches=((3,), (3,))),
     Case(140, 100, 400, batches=((2, 1), (3,))),
 )

@@ -93,7 +93,7 @@ def test_every_function_on_a_side_stream(device, name):
 
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_every_function_in_a_graph(device, name):
-    """The capture is the first call on this layout in most runs, so planning must not disturb it either."""
+    """There is no call to warm up with, so planning must not disturb a capture either."""
     call = calls.make(name, device)
     replay = streams.captured(call.run, device)
     for tensor in call.tensors:

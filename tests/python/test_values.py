@@ -44,7 +44,7 @@ def test_int8_extremes(device, m, value, wanted):
 
 @pytest.mark.parametrize("m", [2, 130])
 def test_int8_is_summed_in_int32(device, m):
-    """The sum climbs to 2^30 and comes back to 127 * 127, which a running sum in fp32 would miss."""
+    """The sum climbs to 2^30 and falls nearly all the way back, so a running sum in fp32 would lose its last digits."""
     k = 2**17 - 1
     a, b = full((m, k), 127, device, INT8), full((3, k), 127, device, INT8)
     b[:, k // 2 + 1 :] = -127

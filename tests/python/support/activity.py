@@ -47,6 +47,6 @@ def check_each(subjects, check):
         except (AssertionError, ValueError) as error:
             failures.append((subject, error))
     if failures:
-        details = ["\n".join([repr(type(error)), str(error), *error.__notes__]) for _, error in failures[:3]]
+        details = ["\n".join([f"{type(error).__name__}: {error}", *error.__notes__]) for _, error in failures[:3]]
         others = "\n".join(f"also {subject}" for subject, _ in failures[3:15])
         raise AssertionError("\n\n".join([f"{len(failures)} failed, {passed} passed", *details, others]))

@@ -22,7 +22,7 @@ def locate(wrong, **tensors):
     for axis in range(wrong.dim()):
         name = {1: "columns", 2: "rows"}.get(wrong.dim() - axis, f"entries of axis {axis}")
         indices = places[:, axis].unique().tolist()
-        lines.append(f"  in {len(indices)} {name}: {_runs(indices)}")
+        lines.append(f"  {name} ({len(indices)}): {_runs(indices)}")
     for place in places[:5].tolist():
         values = (f"{name} {tensor[tuple(place)].item():.9g}" for name, tensor in tensors.items())
         lines.append(f"  at {place}: {', '.join(values)}")

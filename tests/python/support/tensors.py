@@ -12,12 +12,16 @@ from support.formats import E4M3, EIGHT_BIT, FP32, INT8, bits, ceil_div, grid_sh
 POISON = 0xFF  # NaN in every floating-point format
 
 
+def _written(value):
+    return f"({', '.join(map(_written, value))})" if isinstance(value, tuple) else name_of(value)
+
+
 class Brief:
     """Makes a dataclass print only the fields that differ from their defaults."""
 
     def __str__(self):
         values = ((field, getattr(self, field.name)) for field in fields(self))
-        changed = (f"{field.name}={name_of(value)}" for field, value in values if value != field.default)
+        changed = (f"{field.name}={_written(value)}" for field, value in values if value != field.default)
         return f"{type(self).__name__}({', '.join(changed)})"
 
 
