@@ -52,6 +52,28 @@ void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& 
   }
 }
 
+/// True for the `b` of a product whose scales vary by column: its K is the second last axis.
+bool is_transposed(const Dequantize& dequantization) {
+  const Dims& shape = dequantization.data.shape;
+  const std::optional<View>& grid = dequantization.scale.grid;
+  const int last = shape.size() - 1;
+  return last > 0 && grid && grid->shape.size() == shape.size() && dequantization.out.shape == shape &&
+         shape[last] > 1 && grid->shape[last] == shape[last] &&
+         (grid->shape[last - 1] == 1 || grid->shape[last - 1] == ceil_div(shape[last - 1], kGroup));
+}
+
+Copy describe_upright(const Dequantize& dequantization) {
+  const View& data = dequantization.data;
+  const Arguments arguments("data", data, batch_axes(data.shape));
+  arguments.check("data", data, k8BitTypes);
+  Copy copy = over<Copy>("data", data, arguments);
+  arguments.check_output("out", dequantization.out, data.shape, kWideTypes);
+  copy.from = arguments.matrix(data);
+  copy.to = arguments.matrix(dequantization.out);
+  copy.scale = arguments.scale("scale", dequantization.scale, "data", data);
+  return copy;
+}
+
 }  // namespace
 
 Cast describe(const Quantize& quantization) {
@@ -68,15 +90,14 @@ Cast describe(const Quantize& quantization) {
 }
 
 Copy describe(const Dequantize& dequantization) {
-  const View& data = dequantization.data;
-  const Arguments arguments("data", data, batch_axes(data.shape));
-  arguments.check("data", data, k8BitTypes);
-  Copy copy = over<Copy>("data", data, arguments);
-  arguments.check_output("out", dequantization.out, data.shape, kWideTypes);
-  copy.from = arguments.matrix(data);
-  copy.to = arguments.matrix(dequantization.out);
-  copy.scale = arguments.scale("scale", dequantization.scale, "data", data);
-  return copy;
+  if (is_transposed(dequantization)) {
+    Dequantize upright = dequantization;
+    upright.data = upright.data.transposed();
+    upright.scale = upright.scale.grid->transposed();
+    static_cast<View&>(upright.out) = upright.out.transposed();
+    return describe_upright(upright);
+  }
+  return describe_upright(dequantization);
 }
 
 }  // namespace gemm8::detail

@@ -82,7 +82,7 @@ struct Destination {
         tracks_amax(problem.amax.present) {}
 
   /// `place(i)` is the `Place` of value i.
-  template <int N, class Placer>
+  template <bool ContiguousRows = false, int N, class Placer>
   GEMM8_INLINE void add_addend(float (&values)[N], Placer place) const {
     with_wide_type(addend_dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
@@ -91,7 +91,7 @@ struct Destination {
       for (int i = 0; i < N; ++i) {
         const Place at = place(i);
         const auto* row = reinterpret_cast<const Bits<kType>*>(addend) + at.row * addend_row_stride;
-        loaded[i] = at.live ? row[at.col * addend_col_stride] : 0;
+        loaded[i] = at.live ? row[ContiguousRows ? at.col : at.col * addend_col_stride] : 0;
       }
       GEMM8_UNROLL
       for (int i = 0; i < N; ++i) values[i] += decode<kType>(loaded[i]);

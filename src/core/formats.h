@@ -145,7 +145,8 @@ GEMM8_INLINE std::uint32_t encode_pair(float low, float high) {
 }
 
 /// `scaled`, or NaN where `source` is not finite: saturation would turn an infinity into an ordinary value.
-GEMM8_INLINE float keep_non_finite(float scaled, float source) { return source * 0.F + scaled; }
+/// Adding -0 changes nothing else, not even the sign of a zero.
+GEMM8_INLINE float keep_non_finite(float scaled, float source) { return fabsf(source) * -0.F + scaled; }
 
 /// |value|, or 0 where it is not finite.
 GEMM8_INLINE float finite_magnitude(float value) { return fabsf(value) < INFINITY ? fabsf(value) : 0.F; }

@@ -31,7 +31,8 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;
+  void* previous_context_ = nullptr;
+  bool switched_ = false;
 };
 }  // namespace cuda
 

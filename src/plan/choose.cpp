@@ -38,7 +38,6 @@ std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& devi
   if (problem.backend == Backend::cublaslt && !device.device.is_cuda())
     refuse("backend \"cublaslt\" needs CUDA tensors, but a is on the CPU. Use the default backend.");
   std::vector<Candidate> found;
-  const char* reason = "it has too many tiles for one launch. Split the call.";
   for (const auto& kernel : kernel_table()) {
     if (!serves(*kernel, problem, device)) continue;
     if (const char* refusal = kernel->why_not(problem)) {
@@ -47,7 +46,7 @@ std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& devi
     }
     kernel->propose(problem, device, found);
   }
-  if (found.empty()) refuse("no kernel computes this product: ", reason);
+  if (found.empty()) refuse("cuBLASLt has no FP8 product on ", device.name, ". Use the default backend.");
   return found;
 }
 

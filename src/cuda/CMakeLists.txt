@@ -1,0 +1,31 @@
+add_library(gemm8_portable_kernels OBJECT portable/product.cu quantize/rows.cu quantize/tiles.cu repack/copy.cu)
+
+add_library(gemm8_hopper_kernels OBJECT
+  hopper/menu/wide_e4m3.cu
+  hopper/menu/wide_e4m3_scaled.cu
+  hopper/menu/wide_chained.cu
+  hopper/menu/skinny_e4m3.cu
+  hopper/menu/skinny_other_types.cu
+  hopper/menu/skinny_weight_only.cu
+  hopper/menu/wide_e5m2.cu)
+# With any other target, nvcc would put wgmma into portable PTX without a word.
+set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+# A spill, or a wgmma that ptxas serialises, costs a kernel its speed and shows in no test.
+target_compile_options(gemm8_hopper_kernels PRIVATE -Xptxas=--warn-on-spills)
+
+foreach(kernels gemm8_portable_kernels gemm8_hopper_kernels)
+  target_link_libraries(${kernels} PRIVATE gemm8_internal)
+  target_compile_options(${kernels} PRIVATE -Xfatbin=-compress-all)
+  target_link_libraries(gemm8 PRIVATE ${kernels})
+endforeach()
+
+target_sources(gemm8 PRIVATE
+  cublaslt/kernel.cpp
+  cublaslt/library.cpp
+  device.cpp
+  hopper/cost.cpp
+  hopper/geometry.cpp
+  hopper/launch.cpp
+  hopper/table.cpp
+  quantize/launch.cpp)
+target_link_libraries(gemm8 PRIVATE gemm8_cudart)

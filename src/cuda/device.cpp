@@ -1,0 +1,137 @@
+// Devices, contexts and launches.
+#include <cuda.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "cuda/cublaslt/library.h"
+#include "cuda/hopper/table.h"
+#include "cuda/portable/product.h"
+#include "cuda/runtime.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+
+std::string version_text(int version) { return text(version / 1000, '.', version % 1000 / 10); }
+
+struct Census {
+  std::vector<DeviceInfo> devices;
+  std::string why_none;
+};
+
+Census take_census() {
+  int driver = 0, count = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return {{}, "no NVIDIA driver is installed"};
+  if (driver / 1000 < CUDART_VERSION / 1000)
+    return {{},
+            text("the driver supports CUDA ", version_text(driver), ", but this build needs ", CUDART_VERSION / 1000,
+                 ".0. Update the driver, or build gemm8 with an older toolkit")};
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess)
+    return {{}, cudaGetErrorString(status)};
+  Census census{{}, "no GPU is visible"};
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
+    census.devices.push_back({Device::cuda(index), properties.name, 10 * properties.major + properties.minor,
+                              properties.multiProcessorCount});
+  }
+  return census;
+}
+
+const Census& census() {
+  static const Census taken = take_census();
+  return taken;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that it is not reported again by a later call
+  refuse("CUDA failed while ", action, ": ", cudaGetErrorString(status), ".");
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), "opening the driver");
+  if (!function) refuse("the NVIDIA driver has no ", name, ". Update it.");
+  return function;
+}
+
+const DeviceInfo& device_info(int index) {
+  const std::vector<DeviceInfo>& devices = census().devices;
+  if (devices.empty()) refuse("the tensors are on cuda:", index, ", but ", census().why_none, ".");
+  if (index >= std::ssize(devices))
+    refuse("the tensors are on cuda:", index, ", but there are ", devices.size(), " GPUs.");
+  if (devices[index].compute_capability < kOldestCapability)
+    refuse(devices[index].name, " is older than Ampere (sm_80), which gemm8 needs. Use the CPU.");
+  return devices[index];
+}
+
+std::vector<BackendStatus> statuses() {
+  std::vector<BackendStatus> all;
+  for (const DeviceInfo& device : census().devices) {
+    const bool usable = device.compute_capability >= kOldestCapability;
+    all.push_back({text(device.device), usable,
+                   text(device.name, ", sm_", device.compute_capability, ", ", device.multiprocessors, " SMs: ",
+                        device.is_hopper() ? "Hopper kernels"
+                        : usable           ? "portable kernel"
+                                           : "older than sm_80",
+                        ", built with CUDA ", version_text(CUDART_VERSION))});
+  }
+  if (all.empty()) return {{"cuda", false, census().why_none}, {"cublaslt", false, "it needs a GPU"}};
+  all.push_back(cublaslt::status());
+  return all;
+}
+
+void add_kernels(KernelTable& table) {
+  hopper::add_kernels(table);
+  portable::add_kernel(table);
+  cublaslt::add_kernel(table);
+}
+
+// Restoring the context, and not the device, never creates one on a GPU that the caller does not use.
+DeviceScope::DeviceScope(int index) {
+  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  CUcontext previous = nullptr, current = nullptr;
+  get_context(&previous);
+  check(cudaSetDevice(index), "selecting the GPU");
+  get_context(&current);
+  switched_ = previous != current;
+  previous_context_ = previous;
+}
+
+DeviceScope::~DeviceScope() {
+  if (!switched_) return;
+  void* set_context = nullptr;
+  cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", &set_context, 12000, cudaEnableDefault, nullptr);
+  if (set_context) reinterpret_cast<decltype(&cuCtxSetCurrent)>(set_context)(static_cast<CUcontext>(previous_context_));
+}
+
+void launch_kernel(const void* function, const Grid& grid, const void* parameter, const Context& context) {
+  cudaLaunchAttribute attributes[3]{};
+  unsigned count = 0;
+  if (context.device.is_hopper()) {  // later GPUs run the sm_80 code, which does not wait
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    // Kernels share a multiprocessor only if they divide its L1 alike. A large grid needs the cache more than company.
+    if (grid.shared_bytes == 0 && grid.blocks.x <= 2U * context.device.multiprocessors) {
+      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
+  }
+  if (grid.clustered) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.blocks.x, 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,         dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
+                                  context.stream.cuda, attributes,         count};
+  void* parameters[]{const_cast<void*>(parameter)};
+  check(cudaLaunchKernelExC(&config, function, parameters), "launching a kernel");
+}
+
+}  // namespace gemm8::detail::cuda

@@ -1,0 +1,115 @@
+#include "cuda/hopper/geometry.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace gemm8::detail::hopper {
+namespace {
+
+constexpr int kSwizzleRows = 8;  // a box starts on a multiple of these
+constexpr int kBarrierPairBytes = 16;
+
+int steps_of(const Variant& variant, const Problem& problem) { return ceil_div(problem.k, variant.step_k()); }
+
+}  // namespace
+
+Items::Items(const Variant& variant, const Problem& problem, const Config& config)
+    : along_m(ceil_div(problem.m, variant.tile_m * (config.share == Share::weights ? 2 : 1))),
+      along_n(ceil_div(problem.n, config.tile_n / problem.projections() * (config.share == Share::tokens ? 2 : 1))),
+      count(std::int64_t{along_m} * along_n * problem.batch.count),
+      cluster(config.share == Share::nothing ? config.splits : 2) {}
+
+Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
+  const Items items(variant, problem, config);
+  return {.tile_m = variant.tile_m,
+          .tile_n = config.tile_n / problem.projections(),
+          .items_m = items.along_m,
+          .items_n = items.along_n,
+          .items = static_cast<int>(items.count),
+          .band = std::min(config.band, items.along_m),
+          .steps = steps_of(variant, problem),
+          .splits = config.splits,
+          .cluster = items.cluster,
+          .clusters = config.blocks / items.cluster,
+          .share = config.share};
+}
+
+SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
+  const Items items(variant, problem, config);
+  const bool one_tile_each = items.count * items.cluster <= config.blocks;
+  SharedLayout layout{};
+  int end = 0;
+  const auto take = [&](int bytes) { return std::exchange(end, end + round_up(bytes, 16)); };
+
+  const int token_scales = 4 * variant.tile_m, weight_vector = 4 * config.tile_n;
+  take(sizeof(TileHeader));
+  if (!variant.scales_steps()) layout.token_scales = take(token_scales), layout.weight_scales = take(weight_vector);
+  if (problem.weights[0].bias.present || problem.weights[1].bias.present) layout.bias = take(weight_vector);
+  layout.header_bytes = std::exchange(end, 0);
+
+  layout.stages = config.stages;
+  layout.tokens_in_stage = config.tile_n * kRowBytes;
+  layout.stage_bytes = layout.tokens_in_stage + variant.tile_m * kRowBytes * (variant.widens() ? 2 : 1);
+  take(layout.stages * layout.stage_bytes);
+  // wgmma reads all of its rows, also where a tile uses fewer.
+  const int read_by_wgmma = end - layout.stage_bytes + variant.tile_n * kRowBytes;
+
+  if (variant.skinny()) {
+    const int octets = round_up(ceil_div(std::min(problem.m, variant.tile_m), kOctet), config.splits);
+    const int exchange = octets * kOctet * exchange_pitch(variant) * 4;
+    // Idle stages can serve, but then a split must wait for the whole cluster before it sends.
+    if (one_tile_each && exchange > layout.stage_bytes && variant.tile_m > 16)
+      end = std::max(end, exchange);
+    else
+      layout.epilogue = take(exchange);
+  } else {
+    layout.epilogue = take(variant.consumer_threads() / 32 * 2 * kStagingBytes);
+  }
+  if (variant.scales_steps()) {
+    layout.step_scales_bytes = round_up(token_scales + 4 * variant.tile_n / variant.scale_granule(), 8);
+    layout.step_scales = take(layout.stages * layout.step_scales_bytes);
+  }
+  // A second header lets a short tile's reads overlap the tile before; the widest tiles have no room for it.
+  layout.header_slots = one_tile_each || (variant.tile_n == 256 && layout.bias) ? 1 : 2;
+  if (variant.tile_n == 256 && !variant.scales_steps()) layout.header_slots = 1;
+  layout.headers = take(layout.header_slots * layout.header_bytes);
+  if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
+  layout.barriers = take((1 + layout.stages + layout.header_slots) * kBarrierPairBytes) + kBarrierPairBytes;
+  layout.bytes = std::max(end, read_by_wgmma);
+  return layout;
+}
+
+int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget) {
+  const int least_stage_bytes = (config.tile_n + variant.tile_m) * kRowBytes;
+  config.stages = std::min(kMaxStages, budget / least_stage_bytes);
+  while (config.stages > 0 && make_shared_layout(variant, problem, config).bytes > budget) --config.stages;
+  return config.stages;
+}
+
+bool is_legal(const Variant& variant, const Problem& problem, const Config& config) {
+  const auto within = [](std::int64_t value, std::int64_t low, std::int64_t high) {
+    return low <= value && value <= high;
+  };
+  const bool tile_fits = variant.skinny()
+                             ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
+                                   config.share == Share::nothing &&
+                                   config.tile_n % (kSwizzleRows * problem.projections()) == 0 &&
+                                   within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))
+                             : config.tile_n == variant.tile_n && config.splits == 1 && config.share <= Share::tokens;
+  if (!tile_fits) return false;
+  const Items items(variant, problem, config);
+  const int clusters = config.blocks / items.cluster;
+  return items.count <= INT32_MAX && config.blocks % items.cluster == 0 &&
+         within(clusters, config.splits > 1 ? items.count : 1, std::min<std::int64_t>(items.count, kMaxClusters)) &&
+         config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
+         within(config.stages, 2, kMaxStages) &&
+         make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;
+}
+
+BatchAxis::BatchAxis(const Matrix& matrix, const Batch& batch) {
+  for (int axis = 0; axis < batch.rank; ++axis) stride = std::gcd(stride, matrix.batch_strides[axis]);
+  if (stride != 0) last = batch.offset(batch.count - 1, matrix.batch_strides) / stride;
+}
+
+}  // namespace gemm8::detail::hopper

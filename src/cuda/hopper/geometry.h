@@ -1,0 +1,35 @@
+// What a variant and a configuration come to for one problem: the tiles, the grid and the shared memory.
+#pragma once
+
+#include "cuda/hopper/params.h"
+#include "plan/kernel.h"
+
+namespace gemm8::detail::hopper {
+
+constexpr int kSharedBytesLimit = 227 * 1024;
+constexpr int kMaxSplits = 8;  // the largest cluster that every Hopper allows
+constexpr int kMaxClusters = 65535, kMaxStages = 32;
+
+/// Counted in 64 bits, since a problem may have more items than a `Schedule` can hold.
+struct Items {
+  Items(const Variant& variant, const Problem& problem, const Config& config);
+
+  int along_m, along_n;
+  std::int64_t count;
+  int cluster;  // blocks for each
+};
+
+Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config);
+SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config);
+/// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.
+int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget);
+bool is_legal(const Variant& variant, const Problem& problem, const Config& config);
+
+/// The stride of a tensor map's batch axis in elements, and how many of them the last batch entry lies from the first.
+struct BatchAxis {
+  BatchAxis(const Matrix& matrix, const Batch& batch);
+
+  std::int64_t stride = 0, last = 0;
+};
+
+}  // namespace gemm8::detail::hopper

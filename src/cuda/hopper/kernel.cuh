@@ -1,0 +1,88 @@
+// The Hopper kernel: one or two consumer warpgroups, then a producer warpgroup. `wide` and `skinny` differ in which
+// operand takes wgmma's rows, and so in their epilogue.
+#pragma once
+
+#include "cuda/hopper/main_loop.cuh"
+#include "cuda/hopper/producers.cuh"
+#include "cuda/hopper/skinny_epilogue.cuh"
+#include "cuda/hopper/table.h"
+#include "cuda/hopper/wide_epilogue.cuh"
+
+namespace gemm8::detail::hopper {
+
+template <class V>
+__device__ __forceinline__ void init_barriers(const Block& block) {
+  constexpr Variant kVariant = V::variant();
+  constexpr int kConsumerWarps = kVariant.consumer_threads() / 32;
+  block.stage_ring().init(2 + (kVariant.scales_steps() ? 32 : 0), kConsumerWarps * (block.paired() ? 2 : 1));
+  block.header_ring().init(2 * 32, kVariant.consumer_threads());
+  if (kVariant.skinny() && lane_index() == 0) ptx::init_barrier(block.exchange_barrier(), 1);
+  ptx::publish_barriers();
+}
+
+template <class V>
+__device__ __forceinline__ void consume(const Block& block) {
+  MainLoop<V> main_loop(block);
+  std::conditional_t<V::variant().skinny(), SkinnyEpilogue<V>, WideEpilogue<V>> epilogue(block);
+  Ring headers = block.header_ring();
+  ptx::wait_for_previous_kernel();
+  block.for_each_item([&](unsigned) {
+    typename MainLoop<V>::Accumulators total{};
+    main_loop.run(total);
+    headers.wait_until_full();
+    epilogue.finish(total, block.header(headers.slot()));
+    ptx::arrive(headers.empty());
+    headers.advance();
+  });
+  epilogue.drain();
+}
+
+template <class V>
+__global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_blocks())
+    product(const __grid_constant__ Params params) {
+  constexpr Variant kVariant = V::variant();
+  constexpr int kConsumerWarps = kVariant.consumer_threads() / 32;
+  // Producers hand their registers to the consumers, unless those are small enough without.
+  constexpr bool kMovesRegisters = kVariant.resident_blocks() < 3;
+  constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled ? 56 : 40;
+  constexpr int kConsumerRegisters = kConsumerWarps == 8 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
+
+  ptx::let_next_kernel_start();
+  const Block block(params);
+  const int warp = warp_index();
+  if (warp == 0) init_barriers<V>(block);
+  if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
+  __syncthreads();
+  if (!kVariant.skinny() && block.paired()) ptx::cluster_arrive(), ptx::cluster_wait();
+
+  if (warp >= kConsumerWarps) {
+    if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
+    const bool splits_k = kVariant.skinny() && params.schedule.splits > 1;
+    if (splits_k) ptx::cluster_arrive();
+    produce<V>(block, static_cast<Producer>(warp - kConsumerWarps));
+    __syncwarp();
+    if (splits_k) ptx::cluster_wait();  // a warp that arrives and then exits is counted twice
+  } else {
+    if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
+    consume<V>(block);
+  }
+}
+
+template <class V>
+Entry entry() {
+  return {V::variant(), reinterpret_cast<const void*>(product<V>)};
+}
+
+/// Table rows for `wide`, one for each width.
+template <DType A, DType B, Sum S, int... Widths>
+void add_wide(Entries& entries) {
+  (entries.push_back(entry<Compiled<Family::wide, A, B, 128, Widths, S>>()), ...);
+}
+
+/// Table rows for `skinny`, one for each number of tokens.
+template <DType A, DType B, Sum S, int WeightRows, int... Tokens>
+void add_skinny(Entries& entries) {
+  (entries.push_back(entry<Compiled<Family::skinny, A, B, Tokens, WeightRows, S>>()), ...);
+}
+
+}  // namespace gemm8::detail::hopper

@@ -1,0 +1,130 @@
+#include "cuda/hopper/launch.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "cuda/hopper/geometry.h"
+#include "cuda/runtime.h"
+
+namespace gemm8::detail::hopper {
+namespace {
+
+constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // bytes
+
+struct Extent {
+  int rows, cols;
+};
+
+void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const Batch& batch, Extent whole,
+                Extent box) {
+  static const auto encode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(cuda::driver_function("cuTensorMapEncodeTiled"));
+  const BatchAxis entries(matrix, batch);
+  for (int axis = 0; axis < batch.rank && entries.stride != 0; ++axis)
+    steps[axis] = static_cast<int>(matrix.batch_strides[axis] / entries.stride);
+
+  const cuuint64_t size = size_of(matrix.dtype);
+  const cuuint64_t pitch = whole.rows > 1 ? matrix.row_stride * size : round_up(whole.cols * size, 16);
+  const cuuint64_t sizes[]{cuuint64_t(whole.cols), cuuint64_t(whole.rows), cuuint64_t(entries.last + 1)};
+  const cuuint64_t strides[]{pitch, entries.stride != 0 ? entries.stride * size : pitch};
+  const cuuint32_t box_sizes[]{cuuint32_t(box.cols), cuuint32_t(box.rows), 1}, unit_steps[]{1, 1, 1};
+  const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                               : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapSwizzle swizzle = box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const CUresult status =
+      encode(&map, type, 3, matrix.data, sizes, strides, box_sizes, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
+}
+
+void describe_tokens(Params& params, const Variant& variant, const Config& config) {
+  const Problem& problem = params.problem;
+  Source& source = params.tokens;
+  source.multicast = config.share == Share::tokens;
+  source.boxes = source.multicast || variant.widens() ? 2 : 1;
+  // Rows that no token fills need not be loaded: what they hold reaches only sums that are never stored.
+  const Extent box{source.multicast ? variant.tile_m / 2 : std::min(variant.tile_m, problem.m),
+                   kRowBytes / size_of(variant.a)};
+  source.bytes = source.boxes * box.rows * kRowBytes;
+  Box &first = source.box[0], &second = source.box[1];
+  first.map = kTokenMap;
+  first.offset = params.shared.tokens_in_stage;
+  encode_map(params.maps[kTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k}, box);
+  second = first;
+  second.offset += (source.multicast ? box.rows : variant.tile_m) * kRowBytes;
+  if (source.multicast)
+    second.row = box.rows;
+  else
+    second.col = box.cols;
+}
+
+void describe_weights(Params& params, const Variant& variant, const Config& config) {
+  const Problem& problem = params.problem;
+  Source& source = params.weights;
+  source.multicast = config.share == Share::weights;
+  source.boxes = source.multicast || problem.gated() ? 2 : 1;
+  source.bytes = config.tile_n * kRowBytes;
+  source.read_once = params.schedule.items_m == 1 && (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  const Extent box{config.tile_n / source.boxes, variant.step_k()};
+  for (int side = 0; side < problem.projections(); ++side) {
+    source.box[side].map = kWeightMap + side;
+    encode_map(params.maps[kWeightMap + side], source.box[side].batch_steps, problem.weights[side].b, problem.batch,
+               {problem.n, problem.k}, box);
+  }
+  if (!problem.gated()) {
+    source.box[1] = source.box[0];
+    source.box[1].row = box.rows;
+  }
+  source.box[1].offset = box.rows * kRowBytes;
+}
+
+void describe_output(Params& params) {
+  const Problem& problem = params.problem;
+  const Matrix& out = problem.out;
+  const int size = size_of(out.dtype);
+  const auto aligned = [&](std::int64_t stride) { return stride * size % 16 == 0; };
+  params.stores_by_tma = out.col_stride == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
+                         aligned(params.schedule.tile_n) && aligned(out.row_stride) &&
+                         std::ranges::all_of(out.batch_strides, aligned) && within_tma_limits(out, problem.batch);
+  if (params.stores_by_tma)
+    encode_map(params.maps[kOutMap], params.out_batch_steps, out, problem.batch, {problem.m, problem.n},
+               {kWarpRows, std::min(kChunk, kRowBytes / size)});
+}
+
+}  // namespace
+
+bool within_tma_limits(const Matrix& matrix, const Batch& batch) {
+  const BatchAxis entries(matrix, batch);
+  return entries.last < INT32_MAX && std::max(entries.stride, matrix.row_stride) * size_of(matrix.dtype) < kStrideLimit;
+}
+
+void prepare(const Entry& entry) {
+  cuda::check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesLimit),
+              "loading a kernel");
+  cuda::check(cudaFuncSetAttribute(entry.function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "loading a kernel");
+}
+
+void launch(const Entry& entry, const Problem& problem, const Config& config, const Context& context) {
+  const Variant& variant = entry.variant;
+  Params params{};
+  params.problem = problem;
+  params.schedule = make_schedule(variant, problem, config);
+  params.shared = make_shared_layout(variant, problem, config);
+  params.weight_rows = config.tile_n;
+  params.prefetch_steps = config.prefetch_steps;
+  describe_tokens(params, variant, config);
+  describe_weights(params, variant, config);
+  if (!variant.skinny()) describe_output(params);
+  const Schedule& schedule = params.schedule;
+  cuda::launch_kernel(entry.function,
+                      {.blocks = dim3(schedule.cluster, schedule.clusters),
+                       .threads = variant.threads(),
+                       .shared_bytes = params.shared.bytes,
+                       .clustered = schedule.cluster > 1},
+                      &params, context);
+}
+
+}  // namespace gemm8::detail::hopper

@@ -1,0 +1,237 @@
+// The sum over K: a consumer warpgroup turns stages into one tile's accumulators.
+#pragma once
+
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/widen.cuh"
+
+namespace gemm8::detail::hopper {
+
+template <class V>
+class MainLoop {
+  static constexpr Variant kVariant = V::variant();
+  static constexpr bool kSkinny = kVariant.skinny(), kScaled = kVariant.scales_steps();
+  static constexpr DType kRowType = kSkinny ? kVariant.b : kVariant.a, kColumnType = kSkinny ? kVariant.a : kVariant.b;
+  static constexpr int kRows = kVariant.rows(), kColumns = kVariant.columns();
+  static constexpr int kParts = kVariant.parts(), kPartColumns = kColumns / kParts;
+  static constexpr int kGranule = kVariant.scale_granule();
+  static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
+
+  using Product = std::conditional_t<kVariant.a == DType::int8, int, float>;
+  using Partial = Product[kPartColumns / 2];
+
+ public:
+  using Accumulator = std::conditional_t<kChained, Product, float>;
+  using Accumulators = Accumulator[kColumns / 2];
+
+  __device__ explicit MainLoop(const Block& block)
+      : block_(block),
+        ring_(block.stage_ring()),
+        rows_(block.base + (kSkinny ? 0 : block.params.shared.tokens_in_stage) +
+              warp_index() / 4 * kWgmmaRows * kRowBytes),
+        columns_(block.base + (kSkinny ? block.params.shared.tokens_in_stage : 0)),
+        // In a pair a stage is refilled by both blocks, so lanes 0 and 1 each tell one of them.
+        release_(ptx::in_block(ring_.empty(), block.paired() ? lane_index() % 2 : block.rank)),
+        releases_(lane_index() < (block.paired() ? 2 : 1)) {}
+
+  /// `total` starts at zero.
+  __device__ __forceinline__ void run(Accumulators& total) {
+    if constexpr (kChained)
+      chain(total);
+    else if constexpr (kWidens)
+      widen_and_promote(total);
+    else if constexpr (kParts == 2)
+      promote_halves(total);
+    else
+      promote_pairs(total);
+  }
+
+ private:
+  /// The scales of one part of a step, for this thread's two rows.
+  struct Factors {
+    static constexpr int kCount = kGranule > 1 ? kPartColumns / kGranule : 1;
+    float top[kCount], bottom[kCount];
+    const float2* columns;
+  };
+
+  __device__ int next_slot() {
+    ring_.wait_until_full();
+    const int slot = ring_.slot();
+    ring_.advance();
+    return slot;
+  }
+
+  __device__ void release(int slot) const {
+    if (releases_) ptx::arrive_in_cluster(release_ + slot * Ring::kSlotBytes);
+  }
+
+  template <int Registers>
+  __device__ __forceinline__ void multiply(Product (&sums)[Registers], int slot, int part, bool accumulate) const {
+    const unsigned stage = slot * block_.params.shared.stage_bytes;
+    const ptx::TileDescriptor rows = rows_ + stage, columns = columns_ + stage + part * kPartColumns * kRowBytes;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += 32)
+      ptx::wgmma<kRowType, kColumnType>(sums, rows + byte, columns + byte, accumulate || byte > 0);
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void start(Partial& partial, int slot, int part = 0) const {
+    ptx::pin(partial);
+    multiply(partial, slot, part, false);
+  }
+
+  __device__ __forceinline__ Factors factors(int slot, int part = 0) const {
+    Factors factors{};
+    if constexpr (kScaled) {
+      const float* scales = ptx::shared_pointer<float>(block_.step_scales(slot));
+      const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
+      const float* columns = scales + kRows + part * kPartColumns / kGranule;
+#pragma unroll
+      for (int i = 0; i < Factors::kCount; ++i) {
+        factors.top[i] = scales[row] * (kGranule > 1 ? columns[i] : 1);
+        factors.bottom[i] = scales[row + 8] * (kGranule > 1 ? columns[i] : 1);
+      }
+      factors.columns = reinterpret_cast<const float2*>(columns) + lane_index() % 4;
+    }
+    return factors;
+  }
+
+  /// Waits for `partial`, which `Later` other groups of wgmmas follow, and adds it. The last part frees the stage.
+  template <int Later>
+  __device__ __forceinline__ void finish(Accumulators& total, Partial& partial, const Factors& factors, int slot,
+                                         int part = 0) const {
+    constexpr bool kReadsStage = kScaled && kGranule == 1;
+    ptx::wgmma_wait<Later>();
+    ptx::pin(partial);
+    if (part == kParts - 1 && !kReadsStage) release(slot);
+#pragma unroll
+    for (int i = 0; i < kPartColumns / 2; ++i) {
+      float factor = 1;
+      if constexpr (kScaled) {
+        const int granule = kGranule > 1 ? i / 4 * 8 / kGranule : 0;
+        factor = i & 2 ? factors.bottom[granule] : factors.top[granule];
+      }
+      if constexpr (kReadsStage) {
+        const float2 pair = factors.columns[i / 4 * 4];
+        factor *= i & 1 ? pair.y : pair.x;
+      }
+      total[part * kPartColumns / 2 + i] += partial[i] * factor;
+    }
+    if (part == kParts - 1 && kReadsStage) {
+      __syncwarp();
+      release(slot);
+    }
+  }
+
+  __device__ __forceinline__ void chain(Accumulators& total) {
+    ptx::pin(total);
+    int previous = -1, left = block_.steps;
+#pragma unroll 1
+    do {
+      const int slot = next_slot();
+      multiply(total, slot, 0, true);
+      ptx::wgmma_wait<1>();
+      if (previous >= 0) release(previous);
+      previous = slot;
+    } while (--left > 0);
+    ptx::wgmma_wait<0>();
+    ptx::pin(total);
+    release(previous);
+  }
+
+  /// While one warpgroup adds, the other multiplies. That leaves no slack, so the wait for the next stage and the
+  /// reads of the scales happen while this warpgroup's own wgmmas are in flight.
+  __device__ __forceinline__ void promote_halves(Accumulators& total) {
+    int slot = next_slot(), left = block_.steps;
+#pragma unroll 1
+    do {
+      const int current = slot;
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        Partial partial;
+        start(partial, current, part);
+        const Factors scales = factors(current, part);
+        if (part == 1 && left > 1) slot = next_slot();
+        finish<0>(total, partial, scales, current, part);
+      }
+    } while (--left > 0);
+  }
+
+  /// A narrow product is too short to hide the additions, so the next step's runs while this step's sum is added.
+  /// The compiler serialises wgmmas that stay in flight around a loop, hence a run of `Steps` in straight code.
+  template <int Steps>
+  __device__ __forceinline__ void promote_run(Accumulators& total) {
+    Partial partial[2];
+    int slot[2];
+    start(partial[0], slot[0] = next_slot());
+#pragma unroll
+    for (int step = 0; step < Steps - 1; ++step) {
+      const int now = step % 2, next = 1 - now;
+      start(partial[next], slot[next] = next_slot());
+      finish<1>(total, partial[now], factors(slot[now]), slot[now]);
+    }
+    constexpr int kLast = (Steps - 1) % 2;
+    finish<0>(total, partial[kLast], factors(slot[kLast]), slot[kLast]);
+  }
+
+  __device__ __forceinline__ void promote_pairs(Accumulators& total) {
+    int left = block_.steps;
+#pragma unroll 1
+    for (; left >= 4; left -= 4) promote_run<4>(total);
+#pragma unroll 1
+    for (; left > 0; --left) promote_run<1>(total);
+  }
+
+  /// Half a stage of this thread's weights as wgmma takes them. Two-byte loads put K in the order that it expects.
+  __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], int slot, int half) const {
+    const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
+    const SharedAddress start =
+        block_.base + slot * block_.params.shared.stage_bytes + row * kRowBytes + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int swizzled = (4 * half + i / 4) ^ row % 8;
+      const SharedAddress address = start + swizzled * 16 + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;
+      pairs[i] = widen_pair<kRowType, kColumnType>(*ptx::shared_pointer<std::uint16_t>(address));
+    }
+  }
+
+  __device__ __forceinline__ void multiply_widened(Partial& partial, std::uint32_t (&pairs)[16], int slot,
+                                                   int half) const {
+    const auto columns = columns_ + slot * block_.params.shared.stage_bytes + half * kColumns * kRowBytes;
+    ptx::pin(pairs);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) ptx::wgmma<kColumnType>(partial, pairs + 4 * i, columns + 32 * i, half > 0 || i > 0);
+    ptx::wgmma_commit();
+  }
+
+  /// Each half of a step is widened while the half before it is multiplied.
+  __device__ __forceinline__ void widen_and_promote(Accumulators& total) {
+    std::uint32_t first_half[16], second_half[16];
+    int slot = next_slot(), left = block_.steps;
+    widen(first_half, slot, 0);
+#pragma unroll 1
+    do {
+      const int current = slot;
+      Partial partial;
+      ptx::pin(partial);
+      multiply_widened(partial, first_half, current, 0);
+      widen(second_half, current, 1);
+      multiply_widened(partial, second_half, current, 1);
+      const Factors scales = factors(current);
+      if (left > 1) slot = next_slot();
+      ptx::wgmma_wait<1>();
+      widen(first_half, slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
+      finish<0>(total, partial, scales, current);
+    } while (--left > 0);
+  }
+
+  const Block& block_;
+  Ring ring_;
+  ptx::TileDescriptor rows_, columns_;
+  SharedAddress release_;
+  bool releases_;
+};
+
+}  // namespace gemm8::detail::hopper

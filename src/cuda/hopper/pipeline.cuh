@@ -1,0 +1,88 @@
+// The rings of shared-memory slots between a block's producer warps and its consumer warpgroups.
+#pragma once
+
+#include "cuda/hopper/params.h"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace gemm8::detail::hopper {
+
+using ptx::SharedAddress;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+/// The shuffle tells the compiler that the value is the same in the whole warp.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+
+/// One thread's place in a ring. Each slot has a `full` and an `empty` barrier.
+class Ring {
+ public:
+  static constexpr int kSlotBytes = 16, kEmpty = 8;
+
+  __device__ Ring(SharedAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
+
+  /// The whole warp calls this.
+  __device__ void init(int producers, int consumers) const {
+    for (int slot = lane_index(); slot < slots_; slot += 32) {
+      ptx::init_barrier(barriers_ + slot * kSlotBytes, producers);
+      ptx::init_barrier(barriers_ + slot * kSlotBytes + kEmpty, consumers);
+    }
+  }
+
+  __device__ int slot() const { return slot_; }
+  __device__ SharedAddress full() const { return barriers_ + slot_ * kSlotBytes; }
+  __device__ SharedAddress empty() const { return full() + kEmpty; }
+  __device__ void wait_until_full() const { ptx::wait(full(), parity_); }
+  /// Passes at once on the first lap.
+  __device__ void wait_until_empty() const { ptx::wait(empty(), parity_ ^ 1); }
+  __device__ void advance() {
+    if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  SharedAddress barriers_;
+  int slots_, slot_ = 0, parity_ = 0;
+};
+
+/// This block's share of the work, and its shared memory.
+struct Block {
+  __device__ explicit Block(const Params& params) : params(params) {
+    extern __shared__ __align__(1024) char shared_memory[];
+    base = ptx::shared_address(shared_memory);
+    const Schedule& schedule = params.schedule;
+    rank = blockIdx.x;
+    first_step = 0;
+    steps = schedule.steps;
+    if (schedule.splits > 1) {
+      first_step = schedule.first_step(rank);
+      steps = schedule.first_step(rank + 1) - first_step;
+    }
+  }
+
+  __device__ Ring stage_ring() const { return {base + params.shared.barriers, params.shared.stages}; }
+  __device__ Ring header_ring() const {
+    return {base + params.shared.barriers + params.shared.stages * Ring::kSlotBytes, params.shared.header_slots};
+  }
+  __device__ SharedAddress exchange_barrier() const { return base + params.shared.barriers - 8; }
+  __device__ SharedAddress header(int slot) const {
+    return base + params.shared.headers + slot * params.shared.header_bytes;
+  }
+  __device__ SharedAddress step_scales(int slot) const {
+    return base + params.shared.step_scales + slot * params.shared.step_scales_bytes;
+  }
+  __device__ bool paired() const { return params.schedule.share != Share::nothing; }
+
+  /// Calls `body(item)` for each of this cluster's items. There is always one.
+  template <class Body>
+  __device__ __forceinline__ void for_each_item(Body&& body) const {
+    unsigned item = blockIdx.y;
+#pragma unroll 1
+    do body(item);
+    while ((item += params.schedule.clusters) < params.schedule.items);
+  }
+
+  const Params& params;
+  SharedAddress base;
+  int rank;  // within the cluster
+  int first_step, steps;
+};
+
+}  // namespace gemm8::detail::hopper

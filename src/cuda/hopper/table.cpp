@@ -1,0 +1,103 @@
+#include "cuda/hopper/table.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/text.h"
+#include "cuda/hopper/cost.h"
+#include "cuda/hopper/geometry.h"
+#include "cuda/hopper/launch.h"
+
+namespace gemm8::detail::hopper {
+namespace {
+
+constexpr int kLargestSize = INT32_MAX - 1024;  // so that a tile past the edge still has 32-bit coordinates
+
+std::string name_of(const Variant& variant) {
+  constexpr const char* kSums[]{"_chained", "", "_block", "_group"};
+  return text(variant.skinny() ? "skinny_" : "wide_", variant.a, variant.a == variant.b ? "" : text('_', variant.b),
+              '_', variant.tile_m, 'x', variant.tile_n, kSums[static_cast<int>(variant.sum)]);
+}
+
+class HopperKernel final : public Kernel {
+ public:
+  explicit HopperKernel(const Entry& entry) : Kernel(name_of(entry.variant)), entry_(entry) {}
+
+  bool runs_on(const DeviceInfo& device) const override { return device.is_hopper(); }
+
+  const char* why_not(const Problem& problem) const override {
+    const Variant& variant = entry_.variant;
+    if (problem.a.dtype != variant.a || problem.weights[0].b.dtype != variant.b) return "is for other types";
+    if (problem.k == 0) return "needs a K above 0";
+    if (std::max({problem.m, problem.n, problem.k}) > kLargestSize || !within_tma_limits(problem.a, problem.batch) ||
+        !within_tma_limits(problem.weights[0].b, problem.batch) ||
+        !within_tma_limits(problem.weights[1].b, problem.batch))
+      return "cannot address tensors this large";
+    if (const char* reason = why_not_sum(problem)) return reason;
+    if (variant.skinny()) return nullptr;
+    if (problem.accumulate == Accumulate::exact && problem.activation > Activation::relu)
+      return "has only the approximate activations";
+    if (problem.addend.present && problem.addend.col_stride != 1) return "needs an addend with contiguous rows";
+    return nullptr;
+  }
+
+  void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
+    // With the full menu, a kernel that scales each step is never the best for scales that do not need it.
+    const Variant& variant = entry_.variant;
+    if (variant.a == DType::e4m3 && variant.b == DType::e4m3 && variant.scales_steps() != problem.scales_vary_along_k())
+      return;
+    hopper::propose(name(), variant, problem, device, found);
+  }
+
+  bool accepts(const Problem& problem, const DeviceInfo&, const Config& config) const override {
+    return is_legal(entry_.variant, problem, config);
+  }
+
+  bool writes_group_scales(const Problem& problem) const override {
+    return !entry_.variant.skinny() && entry_.variant.tile_n / problem.projections() % kGroup == 0;
+  }
+
+  void launch(const Problem& problem, const Config& config, const Context& context) const override {
+    const int index = problem.device.index();
+    const std::uint64_t device_bit = index < 64 ? std::uint64_t{1} << index : 0;
+    if (!(prepared_.load(std::memory_order_acquire) & device_bit)) {
+      prepare(entry_);
+      prepared_ |= device_bit;
+    }
+    hopper::launch(entry_, problem, config, context);
+  }
+
+ private:
+  const char* why_not_sum(const Problem& problem) const {
+    const Variant& variant = entry_.variant;
+    const bool varies = problem.scales_vary_along_k();
+    if (varies && !variant.scales_steps()) return "takes no scales that vary along K";
+    if (variant.a == DType::int8) return !varies && variant.scales_steps() ? "does not sum all of K in int32" : nullptr;
+    const Accumulate enough = is_fp8(variant.a) ? Accumulate::fast : Accumulate::precise;
+    if (variant.sum == Sum::chained && problem.accumulate != Accumulate::fast && problem.accumulate != enough)
+      return "is less accurate than asked";
+    if (variant.sum == Sum::block_scaled) {
+      const int granule = variant.scale_granule();
+      for (const Projection& weight : problem.weights)
+        if (weight.scale.varies_by_row() || weight.scale.first_row % granule != 0 ||
+            variant.tile_n / problem.projections() % granule != 0)
+          return "needs weight scales in blocks that line up with its tiles";
+    }
+    return nullptr;
+  }
+
+  Entry entry_;
+  mutable std::atomic<std::uint64_t> prepared_{0};  // a bit for each device
+};
+
+}  // namespace
+
+void add_kernels(KernelTable& table) {
+  Entries entries;
+  for (const auto add : {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3,
+                         add_skinny_other_types, add_skinny_weight_only})
+    add(entries);
+  for (const Entry& entry : entries) table.push_back(std::make_unique<HopperKernel>(entry));
+}
+
+}  // namespace gemm8::detail::hopper

@@ -1,0 +1,27 @@
+// The Hopper kernels in this build. Each file under menu/ compiles some, so that they build in parallel and apart.
+#pragma once
+
+#include <vector>
+
+#include "cuda/hopper/variant.h"
+#include "plan/kernel.h"
+
+namespace gemm8::detail::hopper {
+
+struct Entry {
+  Variant variant;
+  const void* function;
+};
+using Entries = std::vector<Entry>;
+
+void add_wide_e4m3(Entries& entries);
+void add_wide_e4m3_scaled(Entries& entries);
+void add_wide_e5m2(Entries& entries);
+void add_wide_chained(Entries& entries);
+void add_skinny_e4m3(Entries& entries);
+void add_skinny_other_types(Entries& entries);
+void add_skinny_weight_only(Entries& entries);
+
+void add_kernels(KernelTable& table);
+
+}  // namespace gemm8::detail::hopper

@@ -1,0 +1,59 @@
+// What is fixed when a Hopper kernel is compiled.
+#pragma once
+
+#include "core/problem.h"
+
+namespace gemm8::detail::hopper {
+
+constexpr int kRowBytes = 128;  // of K in one step: the span of the swizzle
+constexpr int kWarpgroup = 128, kWgmmaRows = 64;
+
+enum class Family : std::uint8_t {
+  wide,    // tokens on wgmma's 64-row side, and weights on the side whose width is free
+  skinny,  // the other way round, so that few tokens waste nothing and weights can be widened in registers
+};
+
+/// How the main loop sums over K.
+enum class Sum : std::uint8_t {
+  chained,       // in the tensor cores' own accumulator
+  promoted,      // each step's sum is added to fp32
+  block_scaled,  // the same, times a scale for each token and one for each 128 weight rows
+  group_scaled,  // the same, times a scale for each token and each weight row
+};
+
+struct Variant {
+  Family family;
+  DType a, b;
+  int tile_m, tile_n;  // tokens and weight rows; `skinny` may use fewer weight rows
+  Sum sum;
+
+  GEMM8_INLINE constexpr bool skinny() const { return family == Family::skinny; }
+  GEMM8_INLINE constexpr bool widens() const { return size_of(a) > size_of(b); }
+  GEMM8_INLINE constexpr bool scales_steps() const { return sum >= Sum::block_scaled; }
+  /// Elements of K in a step.
+  GEMM8_INLINE constexpr int step_k() const { return kRowBytes / size_of(b); }
+  /// The tile as wgmma sees it.
+  GEMM8_INLINE constexpr int rows() const { return skinny() ? tile_n : tile_m; }
+  GEMM8_INLINE constexpr int columns() const { return skinny() ? tile_m : tile_n; }
+  GEMM8_INLINE constexpr int consumer_threads() const { return rows() / kWgmmaRows * kWarpgroup; }
+  GEMM8_INLINE constexpr int threads() const { return consumer_threads() + kWarpgroup; }
+  /// Beyond 128 columns, a step's sum and the total do not both fit in registers, so a step comes in two parts.
+  GEMM8_INLINE constexpr int parts() const { return columns() > 128 ? 2 : 1; }
+  /// Weight rows that share one of a step's scales. Tiles start on multiples of it, so it never straddles a block.
+  GEMM8_INLINE constexpr int scale_granule() const {
+    const int part = columns() / parts();
+    return sum == Sum::block_scaled ? part & -part : 1;
+  }
+  /// Blocks that registers allow on a multiprocessor. More than one lets the next kernel start beside this one.
+  GEMM8_INLINE constexpr int resident_blocks() const {
+    return rows() > kWgmmaRows ? 1 : columns() <= 32 && !widens() ? 3 : 2;
+  }
+};
+
+/// A variant as a type, for the kernels' templates.
+template <Family F, DType A, DType B, int TileM, int TileN, Sum S>
+struct Compiled {
+  GEMM8_INLINE static constexpr Variant variant() { return {F, A, B, TileM, TileN, S}; }
+};
+
+}  // namespace gemm8::detail::hopper

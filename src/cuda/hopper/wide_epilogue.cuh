@@ -1,0 +1,252 @@
+// `wide`'s epilogue. Each warp finishes its own 16 rows, so warps never wait for each other, and hands them to TMA,
+// which drains them while the next tile's products run on stages that were loaded meanwhile.
+//
+// It is one rolled loop over chunks of 64 columns. A switch picks the chunk's registers, and each option is a branch
+// on the whole chunk: an option costs nothing when it is off, and is compiled once whatever the tile's width.
+#pragma once
+
+#include "cuda/amax.cuh"
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace gemm8::detail::hopper {
+
+template <class V>
+class WideEpilogue {
+  static constexpr int kWidth = V::variant().tile_n, kChunks = ceil_div(kWidth, kChunk);
+  static constexpr int kValues = (kWidth < kChunk ? kWidth : kChunk) / 2;
+  static constexpr bool kQuantizesGroups = kWidth % kGroup == 0;
+  using Values = float[kValues];
+
+ public:
+  __device__ explicit WideEpilogue(const Block& block) : block_(block), params_(block.params) {}
+
+  template <class Accumulator>
+  __device__ __forceinline__ void finish(const Accumulator (&total)[kWidth / 2], SharedAddress header_address) {
+    const Problem& problem = params_.problem;
+    const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
+    const Patch patch{.header = header,
+                      .vectors = header_address,
+                      .first_row = header.tile.row + warp_index() * kWarpRows,
+                      .columns = min(params_.schedule.tile_n, problem.n - header.tile.col)};
+    if (patch.first_row >= problem.m) return;
+
+    float2 row_scales{1, 1};
+    if (params_.shared.token_scales) {
+      const float* scales = ptx::shared_pointer<float>(header_address + params_.shared.token_scales);
+      const int row = warp_index() * kWarpRows + lane_index() / 4;
+      row_scales = {scales[row], scales[row + 8]};
+    }
+    const bool by_groups = kQuantizesGroups && problem.out_group_scales.present;
+    float amax = 0;
+#pragma unroll 1
+    for (int first = 0; first < (by_groups ? round_up(patch.columns, kGroup) : patch.columns); first += kChunk) {
+      Values values;
+      project<0>(values, total, patch, first, row_scales);
+      activate<true>(values, problem.activation);
+      if (problem.gated()) {
+        Values up;
+        project<kWidth / 2>(up, total, patch, first, row_scales);
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) values[i] *= up[i];
+      }
+      const auto place = [&](int i) { return place_of(patch, first, i); };
+      if (problem.addend.present) header.destination.add_addend<true>(values, place);
+      if (problem.amax.present) raise_amax(amax, values, place);
+      if constexpr (kQuantizesGroups) {
+        if (by_groups) {
+          quantize_group(values, patch, first);
+          continue;
+        }
+      }
+      with_output_type(problem.out.dtype, [&](auto type) {
+        constexpr DType kType = decltype(type)::value;
+        if (is_fp8(kType) || header.destination.inverse_scale != 1) {
+#pragma unroll
+          for (float& value : values) value = scaled_for_output<kType>(value, header.destination.inverse_scale);
+        }
+        store<kType>(values, patch, first);
+      });
+    }
+    if (problem.amax.present) publish_amax(problem, amax);
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  __device__ void drain() const { ptx::wait_for_store_reads<0>(); }
+
+ private:
+  /// This warp's rows of the tile.
+  struct Patch {
+    const TileHeader& header;
+    SharedAddress vectors;
+    int first_row, columns;
+  };
+
+  __device__ __forceinline__ Place place_of(const Patch& patch, int first, int i) const {
+    const int row = patch.first_row + lane_index() / 4 + i / 2 % 2 * 8;
+    const int col = first + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
+    return {row, patch.header.tile.col + col, row < params_.problem.m && col < patch.columns};
+  }
+
+  /// values = the sums of the chunk that starts `first` columns after `Offset`, scaled and with their bias.
+  template <int Offset, class Accumulator>
+  __device__ __forceinline__ void project(Values& values, const Accumulator (&total)[kWidth / 2], const Patch& patch,
+                                          int first, float2 row_scales) const {
+    pick<Offset, 0>(values, total, first, row_scales);
+    const auto for_each_pair = [&](int vector, auto combine) {
+      const float2* pairs =
+          ptx::shared_pointer<float2>(patch.vectors + vector + 4 * (Offset + first)) + lane_index() % 4;
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        const float2 pair = pairs[i];
+        combine(values[i], pair.x), combine(values[i + 1], pair.y);
+        combine(values[i + 2], pair.x), combine(values[i + 3], pair.y);
+      }
+    };
+    if (params_.shared.weight_scales) for_each_pair(params_.shared.weight_scales, [](float& x, float y) { x *= y; });
+    if (params_.shared.bias) for_each_pair(params_.shared.bias, [](float& x, float y) { x += y; });
+  }
+
+  template <int Offset, int First, class Accumulator>
+  __device__ __forceinline__ static void pick(Values& values, const Accumulator (&total)[kWidth / 2], int first,
+                                              float2 row_scales) {
+    if constexpr (Offset + First + kChunk < kWidth) {
+      if (first != First) return pick<Offset, First + kChunk>(values, total, first, row_scales);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int index = (Offset + First) / 2 + i;
+      values[i] = index < kWidth / 2 ? ptx::multiply_in_place(total[index], i & 2 ? row_scales.y : row_scales.x) : 0;
+    }
+  }
+
+  __device__ SharedAddress staging() const {
+    return block_.base + params_.shared.epilogue + warp_index() * 2 * kStagingBytes;
+  }
+
+  /// A group is two chunks. The first waits in the staging buffers, as it is, until the second gives their amax.
+  __device__ __forceinline__ void quantize_group(Values& values, const Patch& patch, int first) {
+    const Problem& problem = params_.problem;
+    float4* parked = ptx::shared_pointer<float4>(staging()) + lane_index();
+    if (first % kGroup == 0) {
+      drain();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) parked[8 * i] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      return;
+    }
+    Values earlier;
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      const float4 four = parked[8 * i];
+      earlier[i] = four.x, earlier[i + 1] = four.y, earlier[i + 2] = four.z, earlier[i + 3] = four.w;
+    }
+    float inverse_scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = 0;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        if (i / 2 % 2 != half) continue;
+        if (place_of(patch, first - kChunk, i).live) top = fmaxf(top, finite_magnitude(earlier[i]));
+        if (place_of(patch, first, i).live) top = fmaxf(top, finite_magnitude(values[i]));
+      }
+      top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
+      const float scale = dynamic_scale(top, problem.out.dtype);
+      inverse_scales[half] = __fdividef(1, scale);
+      const Place at = place_of(patch, first - kChunk, 2 * half);
+      if (lane_index() % 4 == 0 && at.live)
+        problem.out_group_scales.row(problem.batch, patch.header.tile.batch,
+                                     at.row)[at.col / kGroup * problem.out_group_scales.col_stride] = scale;
+    }
+    with_type_among<DType::e4m3, DType::e5m2>(problem.out.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        earlier[i] = scaled_for_output<kType>(earlier[i], inverse_scales[i / 2 % 2]);
+        values[i] = scaled_for_output<kType>(values[i], inverse_scales[i / 2 % 2]);
+      }
+      store<kType>(earlier, patch, first - kChunk);
+      store<kType>(values, patch, first);
+    });
+  }
+
+  /// A staged box: 16 rows of `Pitch` bytes, swizzled as TMA expects, which also keeps stores off each other's banks.
+  template <int Pitch>
+  __device__ static SharedAddress in_box(SharedAddress box, int row, int byte) {
+    return box + row * Pitch + (byte ^ (row * Pitch >> 3 & (Pitch - 16)));
+  }
+
+  template <DType Type>
+  __device__ __forceinline__ void store(const Values& values, const Patch& patch, int first) {
+    constexpr int kSize = size_of(Type), kBoxColumns = kSize == 4 ? kChunk / 2 : kChunk, kPitch = kBoxColumns * kSize;
+    const int lane = lane_index();
+#pragma unroll
+    for (int start = 0; start < kValues; start += kBoxColumns / 2) {
+      const SharedAddress box = staging() + next_box_;
+      next_box_ ^= kStagingBytes;
+      ptx::wait_for_store_reads<1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kBoxColumns / 2 && start + i < kValues; i += 8) {
+        const float* from = values + start + i;
+        if constexpr (kSize == 2) {
+          const std::uint32_t pairs[4]{encode_pair<Type>(from[0], from[1]), encode_pair<Type>(from[2], from[3]),
+                                       encode_pair<Type>(from[4], from[5]), encode_pair<Type>(from[6], from[7])};
+          ptx::store_matrices(in_box<kPitch>(box, lane % 16, 4 * i + lane / 16 * 16), pairs);
+        } else {
+#pragma unroll
+          for (int j = 0; j < 8; j += 2) {
+            const SharedAddress to =
+                in_box<kPitch>(box, lane / 4 + j % 4 * 4, (2 * i + j / 4 * 8 + lane % 4 * 2) * kSize);
+            if constexpr (kSize == 4)
+              *ptx::shared_pointer<float2>(to) = {from[j], from[j + 1]};
+            else
+              *ptx::shared_pointer<std::uint16_t>(to) = encode_pair<Type>(from[j], from[j + 1]);
+          }
+        }
+      }
+      send<Bits<Type>, kPitch>(box, patch, first + 2 * start);
+    }
+  }
+
+  /// TMA writes whole boxes, and whole 16-byte pieces past a ragged row's end, so other boxes take plain stores.
+  template <class Element, int Pitch>
+  __device__ __forceinline__ void send(SharedAddress box, const Patch& patch, int first) const {
+    constexpr int kColumns = Pitch / sizeof(Element), kPerVector = 16 / sizeof(Element), kVectors = Pitch / 16;
+    const int columns = min(patch.columns - first, kColumns), col = patch.header.tile.col + first;
+    ptx::publish_to_tma();
+    __syncwarp();
+    if (params_.stores_by_tma && columns == kColumns) {
+      if (ptx::elect_one()) ptx::store_box(params_.maps[kOutMap], {col, patch.first_row, patch.header.out_batch}, box);
+    } else {
+      const Destination& destination = patch.header.destination;
+      const int rows = min(kWarpRows, params_.problem.m - patch.first_row);
+      Element* out = reinterpret_cast<Element*>(destination.out) + patch.first_row * destination.row_stride +
+                     col * destination.col_stride;
+      if (params_.stores_by_tma && columns % kPerVector == 0) {
+        const int vector = lane_index() % kVectors;
+#pragma unroll
+        for (int row = lane_index() / kVectors, i = 0; i < kWarpRows * kVectors / 32; ++i, row += 32 / kVectors)
+          if (row < rows && vector * kPerVector < columns)
+            reinterpret_cast<uint4*>(out + row * destination.row_stride)[vector] =
+                *ptx::shared_pointer<uint4>(in_box<Pitch>(box, row, 16 * vector));
+      } else {
+#pragma unroll 1
+        for (int column = lane_index(); column < columns; column += 32)
+#pragma unroll 4
+          for (int row = 0; row < rows; ++row)
+            out[row * destination.row_stride + column * destination.col_stride] =
+                *ptx::shared_pointer<Element>(in_box<Pitch>(box, row, column * sizeof(Element)));
+      }
+    }
+    ptx::commit_stores();  // also when empty, so that a count of groups is a count of boxes
+  }
+
+  const Block& block_;
+  const Params& params_;
+  int next_box_ = 0;
+};
+
+}  // namespace gemm8::detail::hopper

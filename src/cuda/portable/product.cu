@@ -1,0 +1,207 @@
+// The product for any GPU from Ampere on, and any types. Operands are widened to 16 bits on their way into shared
+// memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
+#include "core/epilogue.h"
+#include "cuda/amax.cuh"
+#include "cuda/portable/product.h"
+#include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/runtime.h"
+#include "cuda/widen.cuh"
+
+namespace gemm8::detail::portable {
+namespace {
+
+constexpr int kTile = 64, kThreads = 128;  // each of four warps has 32 x 32
+constexpr int kSlabWords = 64;
+constexpr int kPitch = kSlabWords + 4;  // the padding spreads a fragment's eight rows over all banks
+
+using Slab = std::uint32_t[kTile][kPitch];
+
+/// A tile's weight rows are its columns; under a gated activation, the gate's and then the up projection's.
+struct Tile {
+  __device__ Tile(const Problem& problem, std::int64_t index) : problem(problem), width(kTile / problem.projections()) {
+    const int tiles_m = ceil_div(problem.m, kTile), tiles_n = ceil_div(problem.n, width);
+    row = index % tiles_m * kTile;
+    col = index / tiles_m % tiles_n * width;
+    batch = index / tiles_m / tiles_n;
+    rows = min(kTile, problem.m - row);
+    cols = min(width, problem.n - col);
+  }
+
+  // Rows past an edge repeat the last, and their sums are never stored.
+  __device__ int token(int i) const { return row + min(i, rows - 1); }
+  __device__ const Projection& projection(int i) const { return problem.weights[i >= width]; }
+  __device__ int weight_row(int i) const { return col + min(i & (width - 1), cols - 1); }
+
+  const Problem& problem;
+  int width, batch, row, col, rows, cols;
+};
+
+/// `row_start(i)` is the address of the tile's row i, whose elements are contiguous.
+template <DType Stored, DType Widened, class RowStart>
+__device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, int first_k, int count_k) {
+  constexpr int kElements = 16 / size_of(Widened), kPackets = kSlabWords / 4, kRowsAtOnce = kThreads / kPackets;
+  const int k = threadIdx.x % kPackets * kElements;
+#pragma unroll 4
+  for (int row = threadIdx.x / kPackets; row < kTile; row += kRowsAtOnce) {
+    const auto packet =
+        Packet<Stored, kElements>::load(row_start(row) + (std::int64_t{first_k} + k) * size_of(Stored), 1, count_k - k);
+    std::uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (Stored == Widened)
+        words[i] = packet.words[i];
+      else
+        words[i] = widen_pair<Stored, Widened>(packet.words[i / 2] >> i % 2 * 16);
+    }
+    reinterpret_cast<uint4*>(slab[row])[threadIdx.x % kPackets] = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+template <DType Widened, class RowStart>
+__device__ __forceinline__ void load_slab(Slab& slab, DType stored, RowStart row_start, int first_k, int count_k) {
+  if (stored == Widened) return load_slab<Widened, Widened>(slab, row_start, first_k, count_k);
+  if constexpr (Widened != DType::fp32)
+    with_8_bit_type(stored,
+                    [&](auto type) { load_slab<decltype(type)::value, Widened>(slab, row_start, first_k, count_k); });
+}
+
+/// Where this thread's sums[i][j][part] lies in the tile.
+__device__ int row_of(int i, int part) { return threadIdx.x / 64 * 32 + 16 * i + threadIdx.x % 32 / 4 + part / 2 * 8; }
+__device__ int col_of(int j, int part) { return threadIdx.x / 32 % 2 * 32 + 8 * j + threadIdx.x % 4 * 2 + part % 2; }
+
+template <class Body>
+__device__ __forceinline__ void for_each_sum(Body&& body) {
+#pragma unroll
+  for (int index = 0; index < 32; ++index) body(index / 16, index / 4 % 4, index % 4);
+}
+
+template <DType Widened>
+__device__ __forceinline__ void multiply(float (&sums)[2][4][4], const Slab& tokens, const Slab& weights) {
+  if constexpr (Widened == DType::fp32) {
+#pragma unroll 2
+    for (int k = 0; k < kSlabWords; k += 4)
+      for_each_sum([&](int i, int j, int part) {
+        const auto& x = reinterpret_cast<const float4&>(tokens[row_of(i, part)][k]);
+        const auto& w = reinterpret_cast<const float4&>(weights[col_of(j, part)][k]);
+        sums[i][j][part] = x.w * w.w + (x.z * w.z + (x.y * w.y + (x.x * w.x + sums[i][j][part])));
+      });
+  } else {
+    const int first_weight = threadIdx.x / 32 % 2 * 32 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int step = 0; step < kSlabWords / 8; ++step) {
+      const int k = 8 * step + threadIdx.x % 4;
+#pragma unroll
+      for (int index = 0; index < 8; ++index) {
+        const std::uint32_t *top = tokens[row_of(index / 4, 0)], *bottom = tokens[row_of(index / 4, 2)];
+        const std::uint32_t* weight = weights[first_weight + index % 4 * 8];
+        ptx::mma<Widened>(sums[index / 4][index % 4], {top[k], bottom[k], top[k + 4], bottom[k + 4]},
+                          {weight[k], weight[k + 4]});
+      }
+    }
+  }
+}
+
+__device__ __forceinline__ void write_tile(const Problem& problem, const Tile& tile, const Slab& sums) {
+  constexpr int kRun = 4;
+  const Destination destination(problem, tile.batch);
+  const int col = threadIdx.x * kRun % tile.width;
+  float amax = 0;
+#pragma unroll 1
+  for (int row = threadIdx.x * kRun / tile.width; row < tile.rows && col < tile.cols;
+       row += kThreads * kRun / tile.width) {
+    const float token_scale = epilogue_scale(problem, problem.scale_a, tile.batch, tile.token(row));
+    const auto project = [&](float (&values)[kRun], int first) {
+      const Projection& weight = tile.projection(first);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        values[i] = __uint_as_float(sums[row][first + i]) * token_scale *
+                        epilogue_scale(problem, weight.scale, tile.batch, tile.weight_row(first + i)) +
+                    vector_element(weight.bias, problem.batch, tile.batch, tile.weight_row(first + i));
+    };
+    float values[kRun], up[kRun]{1, 1, 1, 1};
+    project(values, col);
+    activate<false>(values, problem.activation);
+    if (problem.gated()) project(up, tile.width + col);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] *= up[i];
+    destination.write(values, tile.row + row, tile.col + col, tile.cols - col, amax);
+  }
+  if (problem.amax.present) publish_amax(problem, amax);
+}
+
+GEMM8_INLINE std::int64_t tile_count(const Problem& problem) {
+  return std::int64_t{ceil_div(problem.m, kTile)} * ceil_div(problem.n, kTile / problem.projections()) *
+         problem.batch.count;
+}
+
+/// `Total` is int for int8 x int8: a slab's sum is below 2^24, so fp32 holds it exactly.
+template <DType Widened, class Total>
+__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Problem problem) {
+  constexpr int kSlabK = kSlabWords * 4 / size_of(Widened);
+  __shared__ alignas(16) Slab tokens, weights;
+  __shared__ const char* row_starts[2 * kTile];
+  __shared__ float scales[2 * kTile];  // like row_starts: the tokens', then the weights'
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+
+  for (std::int64_t index = blockIdx.x; index < tile_count(problem); index += gridDim.x) {
+    const Tile tile(problem, index);
+    const bool is_token = threadIdx.x < kTile;
+    const int own = threadIdx.x % kTile, own_row = is_token ? tile.token(own) : tile.weight_row(own);
+    const ScaleGrid& own_scale = is_token ? problem.scale_a : tile.projection(own).scale;
+    row_starts[threadIdx.x] =
+        (is_token ? problem.a : tile.projection(own).b).address(problem.batch, tile.batch, own_row);
+    __syncthreads();
+
+    Total total[2][4][4]{};
+    for (int left = problem.k; left > 0; left -= kSlabK) {
+      const int first_k = problem.k - left;
+      load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, first_k, left);
+      load_slab<Widened>(
+          weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; }, first_k, left);
+      scales[threadIdx.x] =
+          problem.scales_vary_along_k() ? own_scale.at(problem.batch, tile.batch, own_row, first_k / kGroup) : 1;
+      __syncthreads();
+      float sums[2][4][4]{};
+      multiply<Widened>(sums, tokens, weights);
+      for_each_sum([&](int i, int j, int part) {
+        total[i][j][part] +=
+            static_cast<Total>(sums[i][j][part] * scales[row_of(i, part)] * scales[kTile + col_of(j, part)]);
+      });
+      __syncthreads();
+    }
+    for_each_sum([&](int i, int j, int part) {
+      tokens[row_of(i, part)][col_of(j, part)] = __float_as_uint(static_cast<float>(total[i][j][part]));
+    });
+    __syncthreads();
+    write_tile(problem, tile, tokens);
+  }
+}
+
+class PortableKernel final : public Kernel {
+ public:
+  PortableKernel() : Kernel("portable") {}
+
+  bool runs_on(const DeviceInfo& device) const override { return device.device.is_cuda(); }
+
+  void propose(const Problem&, const DeviceInfo&, std::vector<Candidate>& found) const override {
+    found.push_back({{.kernel = name()}, INFINITY});  // it serves only where no other kernel can
+  }
+
+  void launch(const Problem& problem, const Config&, const Context& context) const override {
+    const DType type = problem.a.dtype;
+    const auto function = type == DType::fp32                                     ? product<DType::fp32, float>
+                          : type == DType::bf16                                   ? product<DType::bf16, float>
+                          : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
+                                                                                  : product<DType::fp16, float>;
+    cuda::launch_kernel(reinterpret_cast<const void*>(function),
+                        {.blocks = cuda::blocks_for(tile_count(problem)), .threads = kThreads}, &problem, context);
+  }
+};
+
+}  // namespace
+
+void add_kernel(KernelTable& table) { table.push_back(std::make_unique<PortableKernel>()); }
+
+}  // namespace gemm8::detail::portable

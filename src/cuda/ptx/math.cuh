@@ -1,0 +1,20 @@
+// Approximate arithmetic.
+#pragma once
+
+namespace gemm8::detail::ptx {
+
+/// Relative error 2^-11; exactly +-1 for large arguments.
+__device__ __forceinline__ float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// A product that stays in its branch. Left alone, the compiler computes every case of a switch and then selects.
+__device__ __forceinline__ float multiply_in_place(float x, float y) {
+  float product;
+  asm volatile("mul.f32 %0, %1, %2;" : "=f"(product) : "f"(x), "f"(y));
+  return product;
+}
+
+}  // namespace gemm8::detail::ptx

@@ -1,0 +1,100 @@
+// Hopper's barriers, clusters and shared-memory instructions. Addresses are 32-bit offsets into shared memory, which
+// stay in uniform registers where generic pointers would not.
+#pragma once
+
+#include <cstdint>
+
+namespace gemm8::detail::ptx {
+
+using SharedAddress = std::uint32_t;
+
+__device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+template <class T>
+__device__ __forceinline__ T* shared_pointer(SharedAddress address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+/// The same place in another block of the cluster.
+__device__ __forceinline__ SharedAddress in_block(SharedAddress address, int rank) {
+  SharedAddress mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+__device__ __forceinline__ void init_barrier(SharedAddress barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+__device__ __forceinline__ void arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+/// `barrier` comes from `in_block`.
+__device__ __forceinline__ void arrive_in_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+__device__ __forceinline__ void arrive_expecting(SharedAddress barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+/// Arrives once this thread's earlier `copy_word_async` calls have landed.
+__device__ __forceinline__ void arrive_after_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+#define GEMM8_WAIT_LOOP(scope) \
+  "{.reg .pred done; AGAIN: mbarrier.try_wait.parity" scope ".shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
+__device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
+  asm volatile(GEMM8_WAIT_LOOP("")::"r"(barrier), "r"(parity) : "memory");
+}
+/// Waits for what other blocks sent with `send_word`.
+__device__ __forceinline__ void wait_for_cluster_data(SharedAddress barrier, int parity) {
+  asm volatile(GEMM8_WAIT_LOOP(".acquire.cluster")::"r"(barrier), "r"(parity) : "memory");
+}
+#undef GEMM8_WAIT_LOOP
+
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// A barrier for the block's first `Threads` threads.
+template <int Threads>
+__device__ __forceinline__ void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+/// Stores into another block and counts the bytes on its barrier. Both addresses come from `in_block`.
+__device__ __forceinline__ void send_word(SharedAddress to, std::uint32_t word, SharedAddress barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to), "r"(word),
+               "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
+               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+/// True in one lane of a converged warp. Unlike `lane == 0`, it tells the compiler that only one thread follows.
+__device__ __forceinline__ bool elect_one() {
+  std::uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int Registers>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace gemm8::detail::ptx

@@ -1,0 +1,62 @@
+// The tensor memory accelerator, on maps with three axes: columns, rows and batch.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace gemm8::detail::ptx {
+
+struct Coordinates {
+  int col, row, batch;
+};
+
+/// L2 policies, as `createpolicy` encodes them for a whole access.
+constexpr std::uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void load_box(SharedAddress to, const CUtensorMap& map, Coordinates at,
+                                         SharedAddress barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+/// Writes the box, and counts its bytes, at the same addresses in both blocks of a pair.
+__device__ __forceinline__ void load_box_to_pair(SharedAddress to, const CUtensorMap& map, Coordinates at,
+                                                 SharedAddress barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier), "h"(std::uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.col), "r"(at.row),
+               "r"(at.batch)
+               : "memory");
+}
+
+/// Each thread that wrote shared memory calls this before the accelerator reads it.
+__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Coordinates at, SharedAddress from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from)
+               : "memory");
+}
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until all but this thread's last `Pending` committed groups have left shared memory.
+template <int Pending>
+__device__ __forceinline__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace gemm8::detail::ptx

@@ -1,0 +1,136 @@
+// Hopper's warpgroup matrix product: d[64, N] (+)= rows[64, 32 bytes] x columns[N, 32 bytes]^T, with N = 2 * size(d).
+// Thread t holds d[i] at row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i % 2.
+#pragma once
+
+#include "core/formats.h"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace gemm8::detail::ptx {
+
+/// A K-major tile of 128-byte rows with the 128-byte swizzle. Only the descriptor's low word changes, so moving it is
+/// one 32-bit addition in a uniform register: arithmetic in front of a wgmma idles the tensor cores.
+class TileDescriptor {
+ public:
+  /// `tile` is aligned to 1024 bytes, and the same in the whole warp.
+  __device__ explicit TileDescriptor(SharedAddress tile) : low_(__shfl_sync(~0U, (tile & 0x3FFFF) >> 4 | 1 << 16, 0)) {}
+  __device__ TileDescriptor operator+(unsigned bytes) const {
+    TileDescriptor moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+  __device__ std::uint64_t bits() const { return std::uint64_t{1} << 62 | std::uint64_t{64} << 32 | low_; }
+
+ private:
+  std::uint32_t low_;
+};
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of registers across the fence or wait beside it.
+template <class T, int N>
+__device__ __forceinline__ void pin(T (&registers)[N]) {
+#pragma unroll
+  for (T& value : registers) {
+    if constexpr (std::is_same_v<T, float>)
+      asm volatile("" : "+f"(value)::"memory");
+    else
+      asm volatile("" : "+r"(value)::"memory");
+  }
+}
+
+// The instruction names each accumulator, so its operand lists can only be spelled by the preprocessor.
+// clang-format off
+#define OPERANDS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define OPERANDS_8(c, i) OPERANDS_4(c, i), OPERANDS_4(c, i + 4)
+#define OPERANDS_16(c, i) OPERANDS_8(c, i), OPERANDS_8(c, i + 8)
+#define OPERANDS_24(c, i) OPERANDS_16(c, i), OPERANDS_8(c, i + 16)
+#define OPERANDS_32(c, i) OPERANDS_16(c, i), OPERANDS_16(c, i + 16)
+#define OPERANDS_40(c, i) OPERANDS_32(c, i), OPERANDS_8(c, i + 32)
+#define OPERANDS_48(c, i) OPERANDS_32(c, i), OPERANDS_16(c, i + 32)
+#define OPERANDS_56(c, i) OPERANDS_32(c, i), OPERANDS_24(c, i + 32)
+#define OPERANDS_64(c, i) OPERANDS_32(c, i), OPERANDS_32(c, i + 32)
+#define OPERANDS_80(c, i) OPERANDS_64(c, i), OPERANDS_16(c, i + 64)
+#define OPERANDS_96(c, i) OPERANDS_64(c, i), OPERANDS_32(c, i + 64)
+#define OPERANDS_112(c, i) OPERANDS_64(c, i), OPERANDS_48(c, i + 64)
+#define OPERANDS_128(c, i) OPERANDS_64(c, i), OPERANDS_64(c, i + 64)
+#define NAMES_4 "%0,%1,%2,%3"
+#define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
+#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_24 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_32 NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_40 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_48 NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_56 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NAMES_64 NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_80 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_96 NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_112 NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define NAMES_128 NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define WGMMA(N, R, types, inputs, keep, options, constraint, ...)                                       \
+  asm volatile("{.reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #N types \
+               " {" NAMES_##R "}, " inputs ", keep" options ";}"                                         \
+               : OPERANDS_##R(constraint, 0) : __VA_ARGS__, "l"(columns.bits()), "r"(int{accumulate}))
+
+#define FROM_SHARED(N, R, inputs, keep)                                                                  \
+  template <DType Rows, DType Columns, class Sum>                                                        \
+  __device__ __forceinline__ void wgmma(Sum (&d)[R], TileDescriptor rows, TileDescriptor columns, bool accumulate) { \
+    if constexpr (Rows == DType::int8)                                                                   \
+      WGMMA(N, R, "k32.s32.s8.s8", inputs, keep, "", "+r", "l"(rows.bits()));                            \
+    else if constexpr (Rows == DType::bf16)                                                              \
+      WGMMA(N, R, "k16.f32.bf16.bf16", inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()));            \
+    else if constexpr (Rows == DType::fp16)                                                              \
+      WGMMA(N, R, "k16.f32.f16.f16", inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()));              \
+    else if constexpr (Rows == DType::e4m3 && Columns == DType::e4m3)                                    \
+      WGMMA(N, R, "k32.f32.e4m3.e4m3", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
+    else if constexpr (Rows == DType::e4m3)                                                              \
+      WGMMA(N, R, "k32.f32.e4m3.e5m2", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
+    else if constexpr (Columns == DType::e4m3)                                                           \
+      WGMMA(N, R, "k32.f32.e5m2.e4m3", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
+    else                                                                                                 \
+      WGMMA(N, R, "k32.f32.e5m2.e5m2", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
+  }
+
+// `rows` holds 16-bit pairs at (row, k), (row + 8, k), (row, k + 8) and (row + 8, k + 8), with k = 2 * (t % 4).
+#define FROM_REGISTERS(N, R, inputs, keep)                                                               \
+  template <DType Type>                                                                                  \
+  __device__ __forceinline__ void wgmma(float (&d)[R], const std::uint32_t* rows, TileDescriptor columns, \
+                                        bool accumulate) {                                               \
+    if constexpr (Type == DType::bf16)                                                                   \
+      WGMMA(N, R, "k16.f32.bf16.bf16", inputs, keep, ", 1, 1, 0", "+f",                                  \
+            "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                                     \
+    else                                                                                                 \
+      WGMMA(N, R, "k16.f32.f16.f16", inputs, keep, ", 1, 1, 0", "+f",                                    \
+            "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                                     \
+  }
+
+FROM_SHARED(8, 4, "%4, %5", "%6")
+FROM_SHARED(16, 8, "%8, %9", "%10")
+FROM_SHARED(32, 16, "%16, %17", "%18")
+FROM_SHARED(48, 24, "%24, %25", "%26")
+FROM_SHARED(64, 32, "%32, %33", "%34")
+FROM_SHARED(80, 40, "%40, %41", "%42")
+FROM_SHARED(96, 48, "%48, %49", "%50")
+FROM_SHARED(112, 56, "%56, %57", "%58")
+FROM_SHARED(128, 64, "%64, %65", "%66")
+FROM_SHARED(160, 80, "%80, %81", "%82")
+FROM_SHARED(192, 96, "%96, %97", "%98")
+FROM_SHARED(224, 112, "%112, %113", "%114")
+FROM_SHARED(256, 128, "%128, %129", "%130")
+FROM_REGISTERS(8, 4, "{%4, %5, %6, %7}, %8", "%9")
+FROM_REGISTERS(16, 8, "{%8, %9, %10, %11}, %12", "%13")
+FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+// clang-format on
+
+#undef FROM_REGISTERS
+#undef FROM_SHARED
+#undef WGMMA
+
+}  // namespace gemm8::detail::ptx

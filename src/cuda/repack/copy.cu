@@ -1,0 +1,155 @@
+// Copies between layouts: two kernels near copy speed for the usual reasons to repack, and one for everything else.
+#include "core/packet.h"
+#include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/runtime.h"
+#include "plan/backends.h"
+
+namespace gemm8::detail::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+/// Cuts each batch entry into patches, which blocks take in turn.
+struct Patches {
+  GEMM8_INLINE Patches(const Copy& copy, int rows, int cols)
+      : rows(rows),
+        cols(cols),
+        down(ceil_div(copy.m, rows)),
+        across(ceil_div(copy.k, cols)),
+        count(std::int64_t{down} * across * copy.batch.count) {}
+
+  /// Calls `body(batch index, first row, first column)`.
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body&& body) const {
+    ptx::let_next_kernel_start();
+    ptx::wait_for_previous_kernel();
+    for (std::int64_t index = blockIdx.x; index < count; index += gridDim.x)
+      body(static_cast<int>(index / across / down), static_cast<int>(index / across % down) * rows,
+           static_cast<int>(index % across) * cols);
+  }
+
+  int rows, cols, down, across;
+  std::int64_t count;
+};
+
+struct Job {
+  Patches patches;
+  Copy copy;
+};
+
+/// Contiguous rows at any alignment, into aligned ones. A warp takes 512 bytes of each of four rows.
+constexpr int kRealignRows = 32, kRealignBytes = 512;
+__global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Job job) {
+  const Copy& copy = job.copy;
+  const int size = size_of(copy.from.dtype);
+  job.patches.for_each([&](int batch, int first_row, int first_col) {
+    const std::int64_t byte = std::int64_t{first_col} * size + threadIdx.x % 32 * 16;
+    const std::int64_t left = std::int64_t{copy.k} * size - byte;
+    const int row = threadIdx.x / 32 * 4, rows = copy.m - first_row - row;
+    if (left <= 0) return;
+    const char* from = copy.from.address(copy.batch, batch, first_row + std::int64_t{row}) + byte;
+    char* to = copy.to.address(copy.batch, batch, first_row + std::int64_t{row}) + byte;
+    uint4 vectors[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i, from += copy.from.row_stride * size) {
+      if (i >= rows) break;
+      const int skew = reinterpret_cast<std::uintptr_t>(from) % 4;
+      if (skew == 0 ? left >= 16 : byte > 0 && left >= 20) {  // the aligned words lie within the row
+        const auto* words = reinterpret_cast<const std::uint32_t*>(from - skew);
+        const std::uint32_t last = skew ? words[4] : 0;
+        vectors[i] = {__funnelshift_r(words[0], words[1], 8 * skew), __funnelshift_r(words[1], words[2], 8 * skew),
+                      __funnelshift_r(words[2], words[3], 8 * skew), __funnelshift_r(words[3], last, 8 * skew)};
+      } else {
+        vectors[i] = bits_as<uint4>(Packet<DType::int8, 16>::load(from, 1, left < 16 ? left : 16));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i, to += copy.to.row_stride * size)
+      if (i < rows) *reinterpret_cast<uint4*>(to) = vectors[i];
+  });
+}
+
+/// Contiguous columns into contiguous rows, 128 bytes by 128 bytes, so that both sides move whole lines.
+template <DType Type>
+__global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Job job) {
+  constexpr int kSize = size_of(Type), kVector = 16 / kSize, kPerWord = 4 / kSize, kSide = 128 / kSize;
+  using Vector = Packet<Type, kVector>;
+  __shared__ Vector columns[kSide][8];  // swizzled by the vector of the output that a column joins
+  const Copy& copy = job.copy;
+  const int slot = threadIdx.x % 8, line = threadIdx.x / 8;
+  job.patches.for_each([&](int batch, int first_row, int first_col) {
+    const int rows = copy.m - first_row, cols = copy.k - first_col;
+    const char* from = copy.from.address(copy.batch, batch, first_row, first_col) + 16 * slot;
+    Vector loaded[kPerWord];
+#pragma unroll
+    for (int i = 0, col = line; i < kPerWord; ++i, col += 32)
+      loaded[i] = Vector::load(from + col * copy.from.col_stride * kSize, 1, col < cols ? rows - slot * kVector : 0);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0, col = line; i < kPerWord; ++i, col += 32) columns[col][slot ^ col / kVector] = loaded[i];
+    __syncthreads();
+
+    Vector turned[kPerWord]{};
+#pragma unroll
+    for (int col = 0; col < kVector; ++col) {
+      const std::uint32_t word = columns[slot * kVector + col][line / 4 ^ slot].words[line % 4];
+#pragma unroll
+      for (int row = 0; row < kPerWord; ++row)
+        turned[row].words[col / kPerWord] |= std::uint32_t{static_cast<Bits<Type>>(word >> 8 * kSize * row)}
+                                             << 8 * kSize * (col % kPerWord);
+    }
+    char* to = copy.to.address(copy.batch, batch, first_row, first_col) + 16 * slot;
+#pragma unroll
+    for (int i = 0, row = line * kPerWord; i < kPerWord; ++i, ++row)
+      if (row < rows && slot * kVector < cols)
+        *reinterpret_cast<Vector*>(to + row * copy.to.row_stride * kSize) = turned[i];
+  });
+}
+
+constexpr int kGatherRows = 16, kGatherRun = 8;
+__global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Job job) {
+  const Copy& copy = job.copy;
+  job.patches.for_each([&](int batch, int first_row, int first_col) {
+    const int down = threadIdx.x / 16, across = threadIdx.x % 16 * kGatherRun, count = copy.k - first_col - across;
+    if (down >= copy.m - first_row || count <= 0) return;
+    const int row = first_row + down, col = first_col + across;
+    const char* from = copy.from.address(copy.batch, batch, row, col);
+    char* to = copy.to.address(copy.batch, batch, row, col);
+    float values[kGatherRun];
+    with_type(copy.from.dtype, [&](auto type) {
+      const auto packet = Packet<decltype(type)::value, kGatherRun>::load(from, copy.from.col_stride, count);
+      packet.widen(values);
+      if (copy.to.dtype == copy.from.dtype) packet.store(to, copy.to.col_stride, count);
+    });
+    if (copy.to.dtype == copy.from.dtype) return;
+    const float scale = copy.scale.at(copy.batch, batch, row, col / kGroup);
+#pragma unroll
+    for (float& value : values) value *= scale;
+    with_wide_type(copy.to.dtype, [&](auto type) {
+      Packet<decltype(type)::value, kGatherRun>::of(values).store(to, copy.to.col_stride, count);
+    });
+  });
+}
+
+}  // namespace
+
+/// A copy that keeps the type is a repack, whose rows are aligned and padded to 16 bytes.
+void launch(const Copy& copy, const Context& context) {
+  const auto start = [&](void (*kernel)(Job), int rows, int cols) {
+    const Job job{Patches(copy, rows, cols), copy};
+    launch_kernel(reinterpret_cast<const void*>(kernel), {.blocks = blocks_for(job.patches.count), .threads = kThreads},
+                  &job, context);
+  };
+  const int size = size_of(copy.from.dtype);
+  if (copy.moves_bits() && copy.from.col_stride == 1)
+    start(realign, kRealignRows, kRealignBytes / size);
+  else if (copy.moves_bits() && copy.from.row_stride == 1)
+    start(size == 1   ? transpose<DType::int8>
+          : size == 2 ? transpose<DType::bf16>
+                      : transpose<DType::fp32>,
+          128 / size, 128 / size);
+  else
+    start(gather, kGatherRows, kGroup);
+}
+
+}  // namespace gemm8::detail::cuda

@@ -1,0 +1,79 @@
+// The planner and the tile schedule, for GPUs that need not be there.
+#include <gmock/gmock.h>
+
+#include <random>
+#include <set>
+
+#include "core/describe.h"
+#include "cuda/hopper/schedule.h"
+#include "plan/choose.h"
+
+namespace gemm8::detail {
+namespace {
+
+using testing::StartsWith;
+
+const DeviceInfo kH100{Device::cuda(), "H100", 90, 132};
+
+Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k, DType a = DType::e4m3, DType b = DType::e4m3) {
+  const Device device = Device::cuda();
+  return describe(Matmul{.a = {nullptr, a, device, {m, k}},
+                         .b = View(nullptr, b, device, {n, k}).transposed(),
+                         .out = {nullptr, DType::bf16, device, {m, n}}});
+}
+
+std::string kernel_for(const Problem& problem, const DeviceInfo& device = kH100) {
+  return std::string(choose(problem, device).kernel);
+}
+
+TEST(Planner, PicksAFamilyByTheNumberOfTokens) {
+  EXPECT_THAT(kernel_for(problem_of(1, 4096, 4096)), StartsWith("skinny"));
+  EXPECT_THAT(kernel_for(problem_of(4096, 4096, 4096)), StartsWith("wide"));
+  EXPECT_GT(choose(problem_of(16, 256, 16384), kH100).splits, 1);
+}
+
+TEST(Planner, GivesOtherGpusThePortableKernel) {
+  for (const int capability : {80, 89, 100, 120})
+    EXPECT_EQ(kernel_for(problem_of(64, 512, 512), {Device::cuda(), "other", capability, 108}), "portable");
+}
+
+TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {
+  using enum DType;
+  const std::pair<DType, DType> pairs[]{{e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}, {int8, int8}, {bf16, bf16},
+                                        {fp16, fp16}, {bf16, e4m3}, {bf16, e5m2}, {bf16, int8}, {fp16, e4m3}, {fp16, e5m2},
+                                        {fp16, int8}};
+  std::mt19937 random(1);
+  const auto size = [&](int bits) { return static_cast<std::int64_t>(1 + random() % (2U << random() % bits)); };
+  for (int round = 0; round < 300; ++round)
+    for (const auto& [a, b] : pairs) {
+      Problem problem = problem_of(size(20), size(20), 16 * size(12), a, b);
+      if (round % 2) problem.scale_a.col_stride = 1;
+      if (round % 3 == 0) problem.activation = Activation::swiglu;
+      if (round % 5 == 0 && !is_fp8(a)) problem.accumulate = Accumulate::exact;
+      const DeviceInfo device{Device::cuda(), "Hopper", 90, round % 7 ? 132 : 16};
+      ASSERT_NE(kernel_for(problem, device), "portable")
+          << problem.m << " x " << problem.n << " x " << problem.k << ", " << name_of(a) << " x " << name_of(b);
+    }
+}
+
+TEST(Schedule, VisitsEveryTileOnce) {
+  for (const Share share : {Share::nothing, Share::weights, Share::tokens})
+    for (const int band : {1, 2, 5})
+      for (const int entries : {1, 3}) {
+        const int cluster = share == Share::nothing ? 1 : 2, items = entries * 5 * 7;
+        const hopper::Schedule schedule{1, 1, 5, 7, items, band, 1, 1, cluster, 1, share};
+        std::set<std::tuple<int, int, int>> seen;
+        for (int item = 0; item < items; ++item)
+          for (int rank = 0; rank < cluster; ++rank) {
+            const hopper::Tile tile = schedule.tile(item, rank);
+            ASSERT_LT(tile.batch, entries);
+            ASSERT_LT(tile.row, share == Share::weights ? 10 : 5);
+            ASSERT_LT(tile.col, share == Share::tokens ? 14 : 7);
+            seen.emplace(tile.batch, tile.row, tile.col);
+          }
+        EXPECT_EQ(std::ssize(seen), items * cluster);
+      }
+}
+
+}  // namespace
+}  // namespace gemm8::detail
