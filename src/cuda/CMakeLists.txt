@@ -23,6 +23,7 @@ target_sources(gemm8 PRIVATE
   cublaslt/kernel.cpp
   cublaslt/library.cpp
   device.cpp
+  hopper/candidates.cpp
   hopper/cost.cpp
   hopper/geometry.cpp
   hopper/launch.cpp

@@ -9,12 +9,12 @@ namespace gemm8::detail {
 template <DType From, DType To>
 __device__ __forceinline__ std::uint32_t widen_pair(std::uint32_t bytes) {
   if constexpr (From == DType::int8) {
-    const std::uint32_t spread = __byte_perm(bytes, 0, 0x4140);
+    const std::uint32_t spread = __byte_perm(bytes, To == DType::fp16 ? 0x64 : 0x43, 0x4140);
     if constexpr (To == DType::fp16) {  // 0x6400 is 1024, where fp16 counts in ones
-      return bits_as<std::uint32_t>(__hsub2(bits_as<__half2>(spread ^ 0x64806480), bits_as<__half2>(0x64806480U)));
-    } else {  // 128 + the low seven bits, less 128 or, with the sign bit, 256
-      return bits_as<std::uint32_t>(__hsub2(bits_as<__nv_bfloat162>((spread & 0x007F007F) | 0x43004300),
-                                            bits_as<__nv_bfloat162>((spread & 0x00800080) | 0x43004300)));
+      return bits_as<std::uint32_t>(__hsub2(bits_as<__half2>(spread ^ 0x00800080), bits_as<__half2>(0x64806480U)));
+    } else {  // 0x4300 is 128: 128 + the low seven bits, less 128 or, with the sign bit, 256
+      return bits_as<std::uint32_t>(
+          __hsub2(bits_as<__nv_bfloat162>(spread & 0xFF7FFF7F), bits_as<__nv_bfloat162>(spread & 0xFF80FF80)));
     }
   } else {
     std::uint32_t halves;

@@ -8,7 +8,7 @@
 namespace gemm8::detail {
 namespace {
 
-constexpr int kVectorBytes = 16;
+constexpr int kVectorBytes = 16, kLineBytes = 128;
 constexpr std::size_t kWorkspaceLimit = std::size_t{1} << 48;
 
 std::size_t checked_size(std::size_t count, std::size_t each) {
@@ -68,7 +68,9 @@ std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
 
 Temporary Temporary::packed(const Matrix& like, DType dtype, const Batch& batch, int rows, int cols,
                             WorkspaceLayout& workspace) {
-  const auto pitch = round_up<std::int64_t>(cols, kVectorBytes / size_of(dtype));
+  // A step of a row that straddles two cache lines costs TMA two requests. Short rows are not worth the padding.
+  const int alignment = std::int64_t{cols} * size_of(dtype) >= 8 * kLineBytes ? kLineBytes : kVectorBytes;
+  const auto pitch = round_up<std::int64_t>(cols, alignment / size_of(dtype));
   Matrix layout{.row_stride = rows > 1 ? pitch : 0, .col_stride = 1, .dtype = dtype, .present = true};
   std::size_t elements = checked_size(rows, pitch);
   for (int axis = 0; axis < batch.rank; ++axis) {

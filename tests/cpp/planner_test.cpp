@@ -39,9 +39,9 @@ TEST(Planner, GivesOtherGpusThePortableKernel) {
 
 TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {
   using enum DType;
-  const std::pair<DType, DType> pairs[]{{e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}, {int8, int8}, {bf16, bf16},
-                                        {fp16, fp16}, {bf16, e4m3}, {bf16, e5m2}, {bf16, int8}, {fp16, e4m3}, {fp16, e5m2},
-                                        {fp16, int8}};
+  const std::pair<DType, DType> pairs[]{{e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}, {int8, int8},
+                                        {bf16, bf16}, {fp16, fp16}, {bf16, e4m3}, {bf16, e5m2}, {bf16, int8},
+                                        {fp16, e4m3}, {fp16, e5m2}, {fp16, int8}};
   std::mt19937 random(1);
   const auto size = [&](int bits) { return static_cast<std::int64_t>(1 + random() % (2U << random() % bits)); };
   for (int round = 0; round < 300; ++round)
@@ -56,12 +56,21 @@ TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {
     }
 }
 
+TEST(Schedule, DividesExactlyUpToItsLimit) {
+  for (const unsigned divisor : {1U, 2U, 3U, 7U, 65537U, 1U << 30, unsigned{INT32_MAX}})
+    for (const unsigned dividend : {0U, divisor - 1, divisor, unsigned{INT32_MAX} - 1, unsigned{INT32_MAX}}) {
+      unsigned remainder = dividend;
+      EXPECT_EQ(hopper::Divisor(divisor).divide(remainder), dividend / divisor);
+      EXPECT_EQ(remainder, dividend % divisor);
+    }
+}
+
 TEST(Schedule, VisitsEveryTileOnce) {
   for (const Share share : {Share::nothing, Share::weights, Share::tokens})
     for (const int band : {1, 2, 5})
       for (const int entries : {1, 3}) {
         const int cluster = share == Share::nothing ? 1 : 2, items = entries * 5 * 7;
-        const hopper::Schedule schedule{1, 1, 5, 7, items, band, 1, 1, cluster, 1, share};
+        const hopper::Schedule schedule{1, 1, items, 1, 1, 1, 0, share, {5, 7, band}};
         std::set<std::tuple<int, int, int>> seen;
         for (int item = 0; item < items; ++item)
           for (int rank = 0; rank < cluster; ++rank) {

@@ -1,109 +1,114 @@
+// A launch takes a fixed time plus the slower of its busiest multiprocessor and the memory system. The constants, in
+// microseconds where they are times, are fitted on an H100 to what `python -m gemm8._bench.sweep` measures, so as to
+// rank each shape's candidates rightly.
 #include "cuda/hopper/cost.h"
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "cuda/hopper/geometry.h"
 
 namespace gemm8::detail::hopper {
 namespace {
 
-constexpr double kMemoryBytesPerUs = 3.05e6;
-constexpr int kPrefetchBytes = 4 << 20;       // about what memory delivers between two kernels
-constexpr int kBandTokens = 2048;             // whose operands stay in L2 while the weights pass
-constexpr int kHalfSharedBytes = 110 * 1024;  // leaves room for the next kernel's block, and a small one between
+/// The larger of two times, and more where they are close: two limits never overlap perfectly.
+double slower(double x, double y) { return std::sqrt(std::hypot(x * x, y * y)); }
 
-double soft_max(double x, double y) {
-  const double x3 = x * x * x, y3 = y * y * y;
-  return std::cbrt(std::sqrt(x3 * x3 + y3 * y3));
-}
+struct Launch {
+  Launch(const Variant& variant, const Problem& problem, const DeviceInfo& device, const Config& config)
+      : variant(variant),
+        problem(problem),
+        config(config),
+        items(variant, problem, config),
+        multiprocessors(device.multiprocessors),
+        steps(ceil_div(ceil_div(problem.k, variant.step_k()), config.splits)),
+        tiles(static_cast<double>(ceil_div<std::int64_t>(items.count, config.blocks / items.cluster))),
+        all_tiles(static_cast<double>(items.count) * items.cluster),
+        tokens(std::min(problem.m, variant.tile_m)),
+        token_rows(variant.widens() ? 2 * tokens : tokens) {}
 
-double memory_us(const Problem& problem) {
-  const double m = problem.m, n = problem.n, k = problem.k;
-  return problem.batch.count *
-         (m * k * size_of(problem.a.dtype) + n * k * problem.projections() * size_of(problem.weights[0].b.dtype) +
-          m * n * size_of(problem.out.dtype)) /
-         kMemoryBytesPerUs;
-}
-
-double estimate(const Variant& variant, const Problem& problem, const DeviceInfo& device, const Config& config) {
-  const Items items(variant, problem, config);
-  const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
-  const double tiles = ceil_div<std::int64_t>(items.count, device.multiprocessors / items.cluster);
-  const double scaled = variant.sum == Sum::group_scaled ? 1.3 : variant.sum == Sum::block_scaled ? 1.06 : 1;
-  if (!variant.skinny()) {
-    const double step = std::max(0.06 + 0.0029 * variant.tile_n, 0.1 + 0.0028 * variant.tile_n) * scaled;
-    return 1.5 + soft_max(tiles * (steps * step + 0.3 + 0.005 * variant.tile_n), memory_us(problem)) +
-           (config.share == Share::nothing ? 0 : 0.1);
-  }
-  const int tokens = std::min(problem.m, variant.tile_m), groups = variant.tile_n / kWgmmaRows;
-  const double load = (config.tile_n + tokens * (variant.widens() ? 2 : 1)) * kRowBytes / 75e3;
-  const double math =
-      variant.widens() ? 0.2 + 0.003 * variant.tile_m * groups : (0.07 + 0.0015 * variant.tile_m * groups) * scaled;
-  return 1 + soft_max(tiles * (steps * std::max(load, math) + 0.1), memory_us(problem)) +
-         0.012 * tokens / std::min(config.splits, 2) + (config.splits > 1 ? 0.3 + 0.03 * config.splits : 0);
-}
-
-struct Proposer {
-  /// Completes a choice of tile, splits and sharing with its grid and pipeline.
-  void offer(Config config, int blocks_per_multiprocessor) const {
-    const Items items(variant, problem, config);
-    const int room = blocks_per_multiprocessor * device.multiprocessors / items.cluster;
-    if (config.splits > 1 && items.count > room) return;
-    config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
-    config.band = std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
-    const std::int64_t steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
-    const int fitting =
-        stages_that_fit(variant, problem, config, variant.resident_blocks() > 1 ? kHalfSharedBytes : kSharedBytesLimit);
-    config.stages = static_cast<int>(
-        std::min<std::int64_t>(fitting, std::max<std::int64_t>(2, steps * ceil_div(items.count, room))));
-    const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;
-    config.prefetch_steps = std::min(kPrefetchBytes / step_bytes, variant.skinny() ? 32 : 4);
-    if (is_legal(variant, problem, config)) found.push_back({config, estimate(variant, problem, device, config)});
+  double memory() const {
+    constexpr double kMemoryMBPerUs = 2.93, kL2MBPerUs = 14.3, kL2WeightCost = 0.884;
+    constexpr double kSharedWeightsSave = 0.393, kSharedTokensSave = 0.252;
+    constexpr double kRereadCost = 0.127;  // of weights that several clusters load
+    const double m = problem.m, n = problem.n, k = problem.k;
+    const double bytes =
+        problem.batch.count * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
+                               m * n * size_of(problem.out.dtype));
+    const double rows_from_l2 =
+        kL2WeightCost * config.tile_n * (config.share == Share::weights ? 1 - kSharedWeightsSave : 1) +
+        token_rows * (config.share == Share::tokens ? 1 - kSharedTokensSave : 1);
+    return slower(bytes / kMemoryMBPerUs * (items.along_m > 1 ? 1 + kRereadCost : 1),
+                  all_tiles * steps * rows_from_l2 * kRowBytes / kL2MBPerUs) /
+           1e6;
   }
 
-  void offer_wide() const {
-    for (const Share share : {Share::nothing, Share::weights, Share::tokens}) {
-      if (share == Share::weights && problem.m <= variant.tile_m) continue;
-      if (share == Share::tokens && problem.n * std::int64_t{problem.projections()} <= variant.tile_n) continue;
-      offer({.kernel = name, .tile_n = variant.tile_n, .share = share}, 1);
-    }
+  double wide() const {
+    constexpr double kWideStart = 1.94, kPairStart = 0.951, kDrainPerColumn = 0.00562;
+    constexpr double kWideStep = 0.0265, kHalvesStep = 0.0204, kWideStepPerColumn = 0.00189,
+                     kScalingPerColumn = 0.000683;
+    constexpr double kWideTile = 1.24, kWideTilePerColumn = 0.00102;
+    constexpr double kPowerSlowdown = 0.187;  // with every multiprocessor busy, the clock falls
+    const double width = variant.tile_n, busy = std::min(1.0, all_tiles / tiles / multiprocessors);
+    const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
+    const double step = (kWideStep + (variant.parts() > 1 && variant.sum != Sum::chained ? kHalvesStep : 0) +
+                         (kWideStepPerColumn + kScalingPerColumn * scaling) * width) *
+                        (1 + kPowerSlowdown * busy);
+    return kWideStart + (items.cluster > 1 ? kPairStart : 0) + kDrainPerColumn * width +
+           slower(tiles * (steps * step + kWideTile + kWideTilePerColumn * width), memory());
   }
 
-  void offer_skinny() const {
-    const bool has_smaller_twin = variant.tile_m > 16 && !(size_of(variant.b) == 2 && variant.scales_steps());
-    if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
-    if (variant.tile_m <= 32 && problem.m > 4 * variant.tile_m) return;
-    const int unit = 8 * problem.projections(), steps = ceil_div(problem.k, variant.step_k());
-    int last_tiles = 0;
-    // Fewer rows than wgmma has let every multiprocessor take an equal share of the weight.
-    for (int rows = variant.tile_n - kWgmmaRows + 16; rows <= variant.tile_n; rows += unit) {
-      const int tiles = ceil_div(problem.n, rows / problem.projections());
-      if (std::exchange(last_tiles, tiles) == tiles) continue;
-      for (const int splits : {1, 2, 3, 4, 6, 8})
-        if (splits == 1 || 2 * splits <= steps)
-          offer({.kernel = name, .tile_n = rows, .splits = splits},
-                splits > 1 ? std::min(variant.resident_blocks(), 2) : 1);
-      if (variant.resident_blocks() > 1 &&
-          Items(variant, problem, {.kernel = name, .tile_n = rows}).count > device.multiprocessors)
-        offer({.kernel = name, .tile_n = rows}, 2);
-    }
+  double skinny() const {
+    constexpr double kSkinnyStart = 2.73, kDrainPerRow = 0.000369, kRampSteps = 1.36;
+    constexpr double kLoneStart = 1.09;  // a block that fills its multiprocessor cannot start beside the last kernel's
+    constexpr double kStepLatency = 0.00689, kStepLatencyPerToken = 0.00209, kWideningLatency = 0.177;
+    constexpr double kStepWork = 0.064, kWideningWork = 0.0679, kScalingPerToken = 0.00101, kLoadPerRow = 0.000917;
+    constexpr double kSkinnyTile = 0.682, kSkinnyTilePerToken = 0.0256, kEpilogueNotHidden = 0.543;
+    constexpr double kExchange = 0.0962, kExchangePerToken = 0.00349;
+    constexpr double kClusterWaste = 0.0153, kSecondWave = 0.279;  // a cluster must fit in one GPC
+    constexpr double kDoublingUp = 0.226;   // blocks placed while the last kernel runs spread unevenly
+    constexpr double kStaggerGain = 0.564;  // many small blocks end at different times, which keeps memory busy
+    constexpr double kEarlyWeightsGain = 0.51;
+
+    const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
+    const double fill =
+        config.blocks / (multiprocessors * (1 - kClusterWaste * (config.splits > 2 ? config.splits + 4 : 0)));
+    double together = std::ceil(fill);  // on the busiest multiprocessor
+    if (together < resident) together += kDoublingUp * std::pow(fill / together, 4);
+
+    const double latency =
+        kStepLatency + kStepLatencyPerToken * variant.tile_m + (variant.widens() ? kWideningLatency : 0);
+    const double work = slower(warpgroups * (kStepWork + (variant.widens() ? kWideningWork : 0) +
+                                             (variant.scales_steps() ? kScalingPerToken * variant.tile_m : 0)),
+                               kLoadPerRow * (config.tile_n + token_rows));
+    const double epilogue = kSkinnyTile + kSkinnyTilePerToken * tokens;
+    const double busiest =
+        tiles * slower(steps * latency + epilogue, together * (steps * work + kEpilogueNotHidden * epilogue));
+
+    double time = kSkinnyStart + kDrainPerRow * config.tile_n + kRampSteps * latency +
+                  slower(busiest, memory()) * (fill > resident ? 1 + kSecondWave : 1);
+    if (resident == 1) time += kLoneStart;
+    if (config.splits > 1) time += kExchange + kExchangePerToken * tokens * warpgroups * together;
+    if (config.blocks > 2 * multiprocessors && fill <= resident) time -= kStaggerGain;
+    if (problem.constant_b) time -= kEarlyWeightsGain * std::clamp((resident - fill) / fill, 0.0, 1.0);
+    return time;
   }
 
-  std::string_view name;
   const Variant& variant;
   const Problem& problem;
-  const DeviceInfo& device;
-  std::vector<Candidate>& found;
+  const Config& config;
+  Items items;
+  double multiprocessors;
+  double steps, tiles;  // for each block
+  double all_tiles, tokens, token_rows;
 };
 
 }  // namespace
 
-void propose(std::string_view name, const Variant& variant, const Problem& problem, const DeviceInfo& device,
-             std::vector<Candidate>& found) {
-  const Proposer proposer{name, variant, problem, device, found};
-  variant.skinny() ? proposer.offer_skinny() : proposer.offer_wide();
+double estimate_microseconds(const Variant& variant, const Problem& problem, const DeviceInfo& device,
+                             const Config& config) {
+  const Launch launch(variant, problem, device, config);
+  return variant.skinny() ? launch.skinny() : launch.wide();
 }
 
 }  // namespace gemm8::detail::hopper

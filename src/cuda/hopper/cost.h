@@ -1,4 +1,4 @@
-// The cost model: which configurations of a variant are worth considering, and how long each should take.
+// The cost model: how long a configuration should take.
 #pragma once
 
 #include "cuda/hopper/variant.h"
@@ -6,7 +6,7 @@
 
 namespace gemm8::detail::hopper {
 
-void propose(std::string_view name, const Variant& variant, const Problem& problem, const DeviceInfo& device,
-             std::vector<Candidate>& found);
+double estimate_microseconds(const Variant& variant, const Problem& problem, const DeviceInfo& device,
+                             const Config& config);
 
 }  // namespace gemm8::detail::hopper

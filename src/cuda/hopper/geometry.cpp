@@ -22,17 +22,16 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
 
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
   const Items items(variant, problem, config);
+  const int steps = steps_of(variant, problem);
   return {.tile_m = variant.tile_m,
           .tile_n = config.tile_n / problem.projections(),
-          .items_m = items.along_m,
-          .items_n = items.along_n,
           .items = static_cast<int>(items.count),
-          .band = std::min(config.band, items.along_m),
-          .steps = steps_of(variant, problem),
-          .splits = config.splits,
-          .cluster = items.cluster,
           .clusters = config.blocks / items.cluster,
-          .share = config.share};
+          .splits = config.splits,
+          .steps_each = steps / config.splits,
+          .longer_splits = steps % config.splits,
+          .share = config.share,
+          .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)}};
 }
 
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
@@ -56,13 +55,16 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   const int read_by_wgmma = end - layout.stage_bytes + variant.tile_n * kRowBytes;
 
   if (variant.skinny()) {
-    const int octets = round_up(ceil_div(std::min(problem.m, variant.tile_m), kOctet), config.splits);
-    const int exchange = octets * kOctet * exchange_pitch(variant) * 4;
+    const int octets = ceil_div(std::min(problem.m, variant.tile_m), kOctet),
+              octet_bytes = kOctet * exchange_pitch(variant) * 4;
+    const int staged = octets * octet_bytes,
+              received = config.splits > 1 ? round_up(octets, config.splits) * octet_bytes : 0;
     // Idle stages can serve, but then a split must wait for the whole cluster before it sends.
-    if (one_tile_each && exchange > layout.stage_bytes && variant.tile_m > 16)
-      end = std::max(end, exchange);
+    if (one_tile_each && staged + received > layout.stage_bytes && variant.tile_m > 16)
+      end = std::max(end, staged + received);
     else
-      layout.epilogue = take(exchange);
+      layout.epilogue = take(staged + received);
+    layout.received = layout.epilogue + (received > 0 ? staged : 0);
   } else {
     layout.epilogue = take(variant.consumer_threads() / 32 * 2 * kStagingBytes);
   }
@@ -70,9 +72,9 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     layout.step_scales_bytes = round_up(token_scales + 4 * variant.tile_n / variant.scale_granule(), 8);
     layout.step_scales = take(layout.stages * layout.step_scales_bytes);
   }
-  // A second header lets a short tile's reads overlap the tile before; the widest tiles have no room for it.
-  layout.header_slots = one_tile_each || (variant.tile_n == 256 && layout.bias) ? 1 : 2;
-  if (variant.tile_n == 256 && !variant.scales_steps()) layout.header_slots = 1;
+  // A second header lets a short tile's reads overlap the tile before, where there is room.
+  constexpr int kRestBytes = 4 * kChunk + 8 * kBarrierPairBytes;
+  layout.header_slots = one_tile_each || end + 2 * layout.header_bytes + kRestBytes > kSharedBytesLimit ? 1 : 2;
   layout.headers = take(layout.header_slots * layout.header_bytes);
   if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
   layout.barriers = take((1 + layout.stages + layout.header_slots) * kBarrierPairBytes) + kBarrierPairBytes;

@@ -20,6 +20,18 @@ __device__ __forceinline__ void init_barriers(const Block& block) {
   ptx::publish_barriers();
 }
 
+/// Parameters start cold in the constant cache, and each role would miss on its own one after another. Warps that have
+/// nothing to do yet take all the misses at once.
+template <int Warps>
+__device__ __forceinline__ int touch_parameters(const Params& params, int warp) {
+  constexpr int kLine = 64, kFirst = sizeof(Params::maps) / kLine, kLines = sizeof(Params) / kLine;
+  int mixed = 0;
+#pragma unroll
+  for (int line = kFirst; line < kLines; line += Warps)
+    mixed ^= reinterpret_cast<const int*>(&params)[min(line + warp, kLines - 1) * kLine / 4];
+  return mixed;
+}
+
 template <class V>
 __device__ __forceinline__ void consume(const Block& block) {
   MainLoop<V> main_loop(block);
@@ -50,7 +62,10 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   ptx::let_next_kernel_start();
   const Block block(params);
   const int warp = warp_index();
-  if (warp == 0) init_barriers<V>(block);
+  if (warp == kConsumerWarps + 1 && ptx::elect_one())
+    ptx::prefetch_map(params.maps[kWeightMap]), ptx::prefetch_map(params.maps[kTokenMap]);
+  if (warp == kConsumerWarps) init_barriers<V>(block);
+  const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps>(params, warp) : 0;
   if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
   __syncthreads();
   if (!kVariant.skinny() && block.paired()) ptx::cluster_arrive(), ptx::cluster_wait();
@@ -61,9 +76,11 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     if (splits_k) ptx::cluster_arrive();
     produce<V>(block, static_cast<Producer>(warp - kConsumerWarps));
     __syncwarp();
-    if (splits_k) ptx::cluster_wait();  // a warp that arrives and then exits is counted twice
+    // A warp that exits after arriving is counted twice, so producers stay for both of the epilogue's barriers.
+    if (splits_k) ptx::cluster_wait(), ptx::cluster_arrive(), ptx::cluster_wait();
   } else {
     if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
+    ptx::keep(touched, block.exchange_barrier() - 8);
     consume<V>(block);
   }
 }

@@ -34,7 +34,7 @@ void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const
   const CUtensorMapSwizzle swizzle = box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   const CUresult status =
       encode(&map, type, 3, matrix.data, sizes, strides, box_sizes, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
 }
 
@@ -43,14 +43,22 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
   Source& source = params.tokens;
   source.multicast = config.share == Share::tokens;
   source.boxes = source.multicast || variant.widens() ? 2 : 1;
-  // Rows that no token fills need not be loaded: what they hold reaches only sums that are never stored.
+  // TMA is slow to fill rows past the edge with zeros, and there is no need: whatever those rows hold reaches only
+  // sums that are never stored. So a ragged last tile gets a smaller box.
   const Extent box{source.multicast ? variant.tile_m / 2 : std::min(variant.tile_m, problem.m),
                    kRowBytes / size_of(variant.a)};
   source.bytes = source.boxes * box.rows * kRowBytes;
   Box &first = source.box[0], &second = source.box[1];
-  first.map = kTokenMap;
+
   first.offset = params.shared.tokens_in_stage;
   encode_map(params.maps[kTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k}, box);
+  params.last_tile_row = INT32_MAX;
+  if (const int rest = problem.m % variant.tile_m; rest > 0 && problem.m > variant.tile_m && !source.multicast) {
+    params.last_tile_row = problem.m - rest;
+    params.last_tile_bytes = source.boxes * rest * kRowBytes;
+    encode_map(params.maps[kLastTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k},
+               {rest, box.cols});
+  }
   second = first;
   second.offset += (source.multicast ? box.rows : variant.tile_m) * kRowBytes;
   if (source.multicast)
@@ -65,10 +73,10 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   source.multicast = config.share == Share::weights;
   source.boxes = source.multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
-  source.read_once = params.schedule.items_m == 1 && (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  source.read_once = Items(variant, problem, config).along_m == 1 &&
+                     (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
   const Extent box{config.tile_n / source.boxes, variant.step_k()};
   for (int side = 0; side < problem.projections(); ++side) {
-    source.box[side].map = kWeightMap + side;
     encode_map(params.maps[kWeightMap + side], source.box[side].batch_steps, problem.weights[side].b, problem.batch,
                {problem.n, problem.k}, box);
   }
@@ -79,14 +87,26 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   source.box[1].offset = box.rows * kRowBytes;
 }
 
-void describe_output(Params& params) {
+Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
+  if (problem.gated() || problem.addend.present || problem.amax.present || problem.out_group_scales.present)
+    return Shortcut::none;
+  const bool activated = problem.activation != Activation::none;
+  if (problem.out.dtype == DType::e4m3) return Shortcut::activated_to_e4m3;
+  if (problem.out.dtype != variant.usual_output() || problem.out_scale.present || problem.out_scale.value != 1)
+    return Shortcut::none;
+  return activated ? Shortcut::activated : Shortcut::plain;
+}
+
+void describe_output(Params& params, const Variant& variant) {
   const Problem& problem = params.problem;
   const Matrix& out = problem.out;
   const int size = size_of(out.dtype);
   const auto aligned = [&](std::int64_t stride) { return stride * size % 16 == 0; };
-  params.stores_by_tma = out.col_stride == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
-                         aligned(params.schedule.tile_n) && aligned(out.row_stride) &&
-                         std::ranges::all_of(out.batch_strides, aligned) && within_tma_limits(out, problem.batch);
+  const bool whole_vectors = out.col_stride == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
+                             aligned(params.schedule.tile_n) && aligned(out.row_stride) &&
+                             std::ranges::all_of(out.batch_strides, aligned) && within_tma_limits(out, problem.batch);
+  params.shortcut = whole_vectors ? shortcut_for(variant, problem) : Shortcut::none;
+  params.stores_by_tma = whole_vectors && !variant.skinny();
   if (params.stores_by_tma)
     encode_map(params.maps[kOutMap], params.out_batch_steps, out, problem.batch, {problem.m, problem.n},
                {kWarpRows, std::min(kChunk, kRowBytes / size)});
@@ -117,13 +137,13 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.prefetch_steps = config.prefetch_steps;
   describe_tokens(params, variant, config);
   describe_weights(params, variant, config);
-  if (!variant.skinny()) describe_output(params);
-  const Schedule& schedule = params.schedule;
+  describe_output(params, variant);
+  const int cluster = config.blocks / params.schedule.clusters;
   cuda::launch_kernel(entry.function,
-                      {.blocks = dim3(schedule.cluster, schedule.clusters),
+                      {.blocks = dim3(cluster, params.schedule.clusters),
                        .threads = variant.threads(),
                        .shared_bytes = params.shared.bytes,
-                       .clustered = schedule.cluster > 1},
+                       .clustered = cluster > 1},
                       &params, context);
 }
 

@@ -43,7 +43,7 @@ class MainLoop {
     else if constexpr (kParts == 2)
       promote_halves(total);
     else
-      promote_pairs(total);
+      promote_in_runs(total);
   }
 
  private:
@@ -54,11 +54,18 @@ class MainLoop {
     const float2* columns;
   };
 
-  __device__ int next_slot() {
+  /// A full stage. It carries its descriptors, so that they are worked out while earlier wgmmas run.
+  struct Stage {
+    int slot;
+    ptx::TileDescriptor rows, columns;
+  };
+
+  __device__ Stage next_stage() {
+    const unsigned offset = ring_.slot() * block_.params.shared.stage_bytes;
+    const Stage stage{ring_.slot(), rows_ + offset, columns_ + offset};
     ring_.wait_until_full();
-    const int slot = ring_.slot();
     ring_.advance();
-    return slot;
+    return stage;
   }
 
   __device__ void release(int slot) const {
@@ -66,19 +73,19 @@ class MainLoop {
   }
 
   template <int Registers>
-  __device__ __forceinline__ void multiply(Product (&sums)[Registers], int slot, int part, bool accumulate) const {
-    const unsigned stage = slot * block_.params.shared.stage_bytes;
-    const ptx::TileDescriptor rows = rows_ + stage, columns = columns_ + stage + part * kPartColumns * kRowBytes;
+  __device__ __forceinline__ static void multiply(Product (&sums)[Registers], const Stage& stage, int part,
+                                                  bool accumulate) {
+    const ptx::TileDescriptor columns = stage.columns + part * kPartColumns * kRowBytes;
     ptx::wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
-      ptx::wgmma<kRowType, kColumnType>(sums, rows + byte, columns + byte, accumulate || byte > 0);
+      ptx::wgmma<kRowType, kColumnType>(sums, stage.rows + byte, columns + byte, accumulate || byte > 0);
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void start(Partial& partial, int slot, int part = 0) const {
+  __device__ __forceinline__ static void start(Partial& partial, const Stage& stage, int part = 0) {
     ptx::pin(partial);
-    multiply(partial, slot, part, false);
+    multiply(partial, stage, part, false);
   }
 
   __device__ __forceinline__ Factors factors(int slot, int part = 0) const {
@@ -129,11 +136,11 @@ class MainLoop {
     int previous = -1, left = block_.steps;
 #pragma unroll 1
     do {
-      const int slot = next_slot();
-      multiply(total, slot, 0, true);
+      const Stage stage = next_stage();
+      multiply(total, stage, 0, true);
       ptx::wgmma_wait<1>();
       if (previous >= 0) release(previous);
-      previous = slot;
+      previous = stage.slot;
     } while (--left > 0);
     ptx::wgmma_wait<0>();
     ptx::pin(total);
@@ -143,17 +150,18 @@ class MainLoop {
   /// While one warpgroup adds, the other multiplies. That leaves no slack, so the wait for the next stage and the
   /// reads of the scales happen while this warpgroup's own wgmmas are in flight.
   __device__ __forceinline__ void promote_halves(Accumulators& total) {
-    int slot = next_slot(), left = block_.steps;
+    Stage stage = next_stage();
+    int left = block_.steps;
 #pragma unroll 1
     do {
-      const int current = slot;
+      const int slot = stage.slot;
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
         Partial partial;
-        start(partial, current, part);
-        const Factors scales = factors(current, part);
-        if (part == 1 && left > 1) slot = next_slot();
-        finish<0>(total, partial, scales, current, part);
+        start(partial, stage, part);
+        const Factors scales = factors(slot, part);
+        if (part == 1 && left > 1) stage = next_stage();
+        finish<0>(total, partial, scales, slot, part);
       }
     } while (--left > 0);
   }
@@ -164,18 +172,23 @@ class MainLoop {
   __device__ __forceinline__ void promote_run(Accumulators& total) {
     Partial partial[2];
     int slot[2];
-    start(partial[0], slot[0] = next_slot());
+    const auto start_next = [&](int buffer) {
+      const Stage stage = next_stage();
+      slot[buffer] = stage.slot;
+      start(partial[buffer], stage);
+    };
+    start_next(0);
 #pragma unroll
     for (int step = 0; step < Steps - 1; ++step) {
-      const int now = step % 2, next = 1 - now;
-      start(partial[next], slot[next] = next_slot());
+      const int now = step % 2;
+      start_next(1 - now);
       finish<1>(total, partial[now], factors(slot[now]), slot[now]);
     }
     constexpr int kLast = (Steps - 1) % 2;
     finish<0>(total, partial[kLast], factors(slot[kLast]), slot[kLast]);
   }
 
-  __device__ __forceinline__ void promote_pairs(Accumulators& total) {
+  __device__ __forceinline__ void promote_in_runs(Accumulators& total) {
     int left = block_.steps;
 #pragma unroll 1
     for (; left >= 4; left -= 4) promote_run<4>(total);
@@ -196,9 +209,9 @@ class MainLoop {
     }
   }
 
-  __device__ __forceinline__ void multiply_widened(Partial& partial, std::uint32_t (&pairs)[16], int slot,
+  __device__ __forceinline__ void multiply_widened(Partial& partial, std::uint32_t (&pairs)[16], const Stage& stage,
                                                    int half) const {
-    const auto columns = columns_ + slot * block_.params.shared.stage_bytes + half * kColumns * kRowBytes;
+    const auto columns = stage.columns + half * kColumns * kRowBytes;
     ptx::pin(pairs);
     ptx::wgmma_fence();
 #pragma unroll
@@ -209,21 +222,25 @@ class MainLoop {
   /// Each half of a step is widened while the half before it is multiplied.
   __device__ __forceinline__ void widen_and_promote(Accumulators& total) {
     std::uint32_t first_half[16], second_half[16];
-    int slot = next_slot(), left = block_.steps;
-    widen(first_half, slot, 0);
+    Stage stage = next_stage();
+    int left = block_.steps;
+    widen(first_half, stage.slot, 0);
 #pragma unroll 1
     do {
-      const int current = slot;
+      const int slot = stage.slot;
       Partial partial;
       ptx::pin(partial);
-      multiply_widened(partial, first_half, current, 0);
-      widen(second_half, current, 1);
-      multiply_widened(partial, second_half, current, 1);
-      const Factors scales = factors(current);
-      if (left > 1) slot = next_slot();
+      multiply_widened(partial, first_half, stage, 0);
+      widen(second_half, slot, 1);
+      multiply_widened(partial, second_half, stage, 1);
+      const Factors scales = factors(slot);
+      if (left > 1) stage = next_stage();
       ptx::wgmma_wait<1>();
-      widen(first_half, slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
-      finish<0>(total, partial, scales, current);
+      widen(first_half, stage.slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
+      // A wait that passes at once ends the compiler's basic block, or it would widen only after the wgmmas have ended.
+      ptx::pin(first_half);
+      ring_.wait_for_last_again();
+      finish<0>(total, partial, scales, slot);
     } while (--left > 0);
   }
 

@@ -14,8 +14,11 @@ constexpr int kWarpRows = 16;        // of a wgmma's 64
 constexpr int kStagingBytes = 2048;  // a warp's 16 rows of 128 bytes; each warp has two
 constexpr int kOctet = 8;            // tokens that one block of a split finishes together
 
-/// Words between tokens in `skinny`'s exchange buffer. The padding spreads a fragment's stores over all banks.
+/// Words between tokens in `skinny`'s staged sums. The padding spreads a fragment's stores over all banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
+
+/// Outputs common enough for an epilogue without branches. All have aligned rows, and no gate, addend or amax.
+enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3 };
 
 /// What the epilogue needs for one tile. The scales and the bias follow it in shared memory.
 struct alignas(16) TileHeader {
@@ -28,7 +31,8 @@ struct alignas(16) TileHeader {
 struct SharedLayout {
   int stages, stage_bytes;  // from offset 0: the weights, then the tokens
   int tokens_in_stage;
-  int epilogue;                        // `wide`'s staging, or `skinny`'s exchange buffer; 0 reuses the stages
+  int epilogue;                        // the staging buffers; in `skinny`, 0 reuses the stages
+  int received;                        // the sums that the blocks of a split send to this one
   int step_scales, step_scales_bytes;  // for each stage: wgmma's rows' scales, then its columns'
   int headers, header_bytes, header_slots;
   int token_scales, weight_scales, bias;  // within a header's slot; 0 if absent
@@ -41,7 +45,6 @@ using BatchSteps = int[kMaxBatchRank];
 
 /// One TMA load in every step.
 struct Box {
-  int map;
   int row, col;  // added to the tile's and the step's
   int offset;    // within the stage
   BatchSteps batch_steps;
@@ -55,7 +58,7 @@ struct Source {
   Box box[2];
 };
 
-enum MapIndex : std::uint8_t { kTokenMap, kWeightMap, kUpMap, kOutMap, kMaps };
+enum MapIndex : std::uint8_t { kTokenMap, kWeightMap, kUpMap, kLastTokenMap, kOutMap, kMaps };
 
 struct Params {
   CUtensorMap maps[kMaps];
@@ -63,7 +66,10 @@ struct Params {
   SharedLayout shared;
   int weight_rows;  // in a tile: twice its columns if gated
   int prefetch_steps;
+  int last_tile_row, last_tile_bytes;  // where the tokens take kLastTokenMap
   bool stores_by_tma;
+  Shortcut shortcut;
+
   Source tokens, weights;
   BatchSteps out_batch_steps;
   Problem problem;

@@ -31,6 +31,10 @@ class Ring {
   __device__ SharedAddress full() const { return barriers_ + slot_ * kSlotBytes; }
   __device__ SharedAddress empty() const { return full() + kEmpty; }
   __device__ void wait_until_full() const { ptx::wait(full(), parity_); }
+  /// For the slot before this one, which the caller still holds.
+  __device__ void wait_for_last_again() const {
+    ptx::wait(barriers_ + ((slot_ ? slot_ : slots_) - 1) * kSlotBytes, parity_ ^ (slot_ == 0));
+  }
   /// Passes at once on the first lap.
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity_ ^ 1); }
   __device__ void advance() {
@@ -49,12 +53,9 @@ struct Block {
     base = ptx::shared_address(shared_memory);
     const Schedule& schedule = params.schedule;
     rank = blockIdx.x;
-    first_step = 0;
-    steps = schedule.steps;
-    if (schedule.splits > 1) {
-      first_step = schedule.first_step(rank);
-      steps = schedule.first_step(rank + 1) - first_step;
-    }
+    const int split = paired() ? 0 : rank;
+    first_step = schedule.first_step(split);
+    steps = schedule.first_step(split + 1) - first_step;
   }
 
   __device__ Ring stage_ring() const { return {base + params.shared.barriers, params.shared.stages}; }

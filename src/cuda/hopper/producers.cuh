@@ -10,81 +10,80 @@ namespace gemm8::detail::hopper {
 
 enum class Producer { weights, tokens, step_scales, headers };
 
-/// The boxes of one operand that this block loads.
-class BoxLoader {
- public:
-  __device__ BoxLoader(const Block& block, const Source& source)
-      : params_(block.params),
-        source_(source),
-        first_(source.box[source.multicast ? block.rank : 0]),
-        second_(source.box[1]),
-        both_(source.boxes == 2 && !source.multicast) {
-    ptx::prefetch_map(params_.maps[first_.map]);
-    if (both_) ptx::prefetch_map(params_.maps[second_.map]);
-  }
+/// A box's place for one tile.
+struct BoxAt {
+  __device__ BoxAt(const Params& params, const CUtensorMap& map, const Box& box, int batch_index, int row)
+      : map(map),
+        start{box.col, box.row + row, params.problem.batch.offset(batch_index, box.batch_steps)},
+        offset(box.offset) {}
+  __device__ ptx::Coordinates at(int k) const { return {start.col + k, start.row, start.batch}; }
 
-  __device__ void seek(int batch_index, int row) {
-    first_at_ = {first_.col, first_.row + row, params_.problem.batch.offset(batch_index, first_.batch_steps)};
-    if (both_)
-      second_at_ = {second_.col, second_.row + row, params_.problem.batch.offset(batch_index, second_.batch_steps)};
-  }
-
-  __device__ void prefetch(int k) const {
-    ptx::prefetch_box(params_.maps[first_.map], at(first_at_, k));
-    if (both_) ptx::prefetch_box(params_.maps[second_.map], at(second_at_, k));
-  }
-
-  __device__ void load(int k, SharedAddress stage, SharedAddress full) const {
-    const std::uint64_t policy = source_.read_once ? ptx::kEvictFirst : ptx::kEvictNormal;
-    ptx::arrive_expecting(full, source_.bytes);
-    if (source_.multicast)
-      ptx::load_box_to_pair(stage + first_.offset, params_.maps[first_.map], at(first_at_, k), full, policy);
-    else
-      ptx::load_box(stage + first_.offset, params_.maps[first_.map], at(first_at_, k), full, policy);
-    if (both_) ptx::load_box(stage + second_.offset, params_.maps[second_.map], at(second_at_, k), full, policy);
-  }
-
- private:
-  __device__ static ptx::Coordinates at(ptx::Coordinates start, int k) {
-    return {start.col + k, start.row, start.batch};
-  }
-
-  const Params& params_;
-  const Source& source_;
-  const Box &first_, &second_;
-  bool both_;
-  ptx::Coordinates first_at_{}, second_at_{};
+  const CUtensorMap& map;
+  ptx::Coordinates start;
+  int offset;
 };
 
-/// One thread streams the weights, and another the tokens.
-template <class V>
-__device__ __forceinline__ void load_operand(const Block& block, bool weights) {
+/// One warp streams the weights, and another the tokens. A narrow tile's step lasts only some 200 cycles, so the loop
+/// is kept free of choices, and the whole warp runs it, which keeps it in the uniform registers that TMA reads.
+template <class V, bool Weights>
+__device__ __forceinline__ void load_operand(const Block& block) {
   constexpr int kStepK = V::variant().step_k();
   const Params& params = block.params;
-  const bool constant = weights && params.problem.constant_b;
-  BoxLoader loader(block, weights ? params.weights : params.tokens);
+  const Source& source = Weights ? params.weights : params.tokens;
+  const bool constant = Weights && params.problem.constant_b, multicast = !V::variant().skinny() && source.multicast;
+  const bool both = source.boxes == 2 && !multicast, only_second = multicast && block.rank == 1;
+  const std::uint64_t policy = Weights && source.read_once ? ptx::kEvictFirst : ptx::kEvictNormal;
   Ring ring = block.stage_ring();
 
   block.for_each_item([&](unsigned item) {
     const Tile tile = params.schedule.tile(item, block.rank);
-    loader.seek(tile.batch, weights ? tile.col : tile.row);
+    const bool last = !Weights && tile.row >= params.last_tile_row;
+    const int row = Weights ? tile.col : min(tile.row, params.last_tile_row), first_k = block.first_step * kStepK;
+    const int bytes = last ? params.last_tile_bytes : source.bytes;
+    const CUtensorMap& first_map = params.maps[Weights ? kWeightMap : last ? kLastTokenMap : kTokenMap];
+    const CUtensorMap& second_map = Weights && params.problem.gated() ? params.maps[kUpMap] : first_map;
+    const BoxAt first(params, only_second ? second_map : first_map, source.box[only_second], tile.batch, row);
+    const BoxAt second(params, second_map, source.box[1], tile.batch, row);
     if (item == blockIdx.y) {
-      if (weights && tile.row < block.params.schedule.tile_m * (params.weights.multicast ? 2 : 1)) {
-        const int first = constant ? params.shared.stages : 0, end = min(first + params.prefetch_steps, block.steps);
+      if (Weights && tile.row < params.schedule.tile_m * (multicast ? 2 : 1)) {
+        const int begin = constant ? params.shared.stages : 0, end = min(begin + params.prefetch_steps, block.steps);
 #pragma unroll 1
-        for (int step = first; step < end; ++step) loader.prefetch((block.first_step + step) * kStepK);
+        for (int k = first_k + begin * kStepK; k < first_k + end * kStepK; k += kStepK) {
+          if (!ptx::elect_one()) continue;
+          ptx::prefetch_box(first.map, first.at(k));
+          if (both) ptx::prefetch_box(second.map, second.at(k));
+        }
       }
+      if (last) ptx::prefetch_map(first_map);
       if (!constant) ptx::wait_for_previous_kernel();
     }
+    const auto stream = [&](auto load) {
+      int k = first_k;
 #pragma unroll 1
-    for (int step = 0; step < block.steps; ++step, ring.advance()) {
-      ring.wait_until_empty();
-      loader.load((block.first_step + step) * kStepK, block.base + ring.slot() * params.shared.stage_bytes,
-                  ring.full());
-    }
+      do {
+        const SharedAddress stage = block.base + ring.slot() * params.shared.stage_bytes;
+        ring.wait_until_empty();
+        if (ptx::elect_one()) {
+          ptx::arrive_expecting(ring.full(), bytes);
+          load(stage, k);
+        }
+        ring.advance();
+      } while ((k += kStepK) < first_k + block.steps * kStepK);
+    };
+    const auto load = [&](const BoxAt& box, SharedAddress stage, int k) {
+      ptx::load_box(stage + box.offset, box.map, box.at(k), ring.full(), policy);
+    };
+    if (multicast)
+      stream([&](SharedAddress stage, int k) {
+        ptx::load_box_to_pair(stage + first.offset, first.map, first.at(k), ring.full(), policy);
+      });
+    else if (both)
+      stream([&](SharedAddress stage, int k) { load(first, stage, k), load(second, stage, k); });
+    else
+      stream([&](SharedAddress stage, int k) { load(first, stage, k); });
   });
   // A block must outlive its partner's arrivals on its barriers.
-  if (weights && block.paired())
+  if (Weights && !V::variant().skinny() && block.paired())
     for (int i = 0; i < params.shared.stages; ++i, ring.advance()) ring.wait_until_empty();
 }
 
@@ -208,6 +207,12 @@ __device__ __forceinline__ void load_headers(const Block& block) {
   block.for_each_item([&](unsigned item) {
     const Tile tile = params.schedule.tile(item, block.rank);
     const SharedAddress header = block.header(ring.slot());
+    if (item == blockIdx.y &&
+        8 * lane < params.weight_rows) {  // these come from memory, and a short tile would wait for them
+      const WeightRow at(params, tile, 8 * lane);
+      const Projection& weight = problem.weights[at.side];
+      if (weight.scale.present) ptx::prefetch_to_l2(weight.scale.row(problem.batch, tile.batch, at.row));
+    }
     ptx::wait_for_previous_kernel();
     ring.wait_until_empty();
     if (shared.token_scales) {
@@ -247,9 +252,9 @@ __device__ __forceinline__ void load_headers(const Block& block) {
 template <class V>
 __device__ __forceinline__ void produce(const Block& block, Producer role) {
   if (role == Producer::weights) {
-    if (ptx::elect_one()) load_operand<V>(block, true);
+    load_operand<V, true>(block);
   } else if (role == Producer::tokens) {
-    if (ptx::elect_one()) load_operand<V>(block, false);
+    load_operand<V, false>(block);
   } else if (role == Producer::headers) {
     load_headers(block);
   } else if constexpr (V::variant().scales_steps()) {

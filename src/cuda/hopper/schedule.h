@@ -6,39 +6,72 @@
 
 namespace gemm8::detail::hopper {
 
+/// Divides by multiplying. A division costs a GPU about 100 cycles, and several stand before a block's first load.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(unsigned value) : inverse_((std::uint64_t{1} << 63) / value + 1), value_(value) {}
+
+  /// Returns the quotient, and leaves the remainder in `dividend`, which is below 2^31.
+  GEMM8_INLINE unsigned divide(unsigned& dividend) const {
+    const std::uint64_t low = dividend * (inverse_ & 0xFFFFFFFF), high = dividend * (inverse_ >> 32);
+    const auto quotient = static_cast<unsigned>((high + (low >> 32)) >> 31);
+    dividend -= quotient * value_;
+    return quotient;
+  }
+
+ private:
+  std::uint64_t inverse_ = 0;
+  unsigned value_ = 0;
+};
+
 struct Tile {
   int batch, row, col;  // where it starts in the output
 };
 
-/// Clusters take turns through a list of work. An item is one tile, or two neighbours that share an operand.
-struct Schedule {
-  int tile_m, tile_n;    // of the output
-  int items_m, items_n;  // in one batch entry
-  int items;
-  int band;
-  int steps;  // in all of K
-  int splits, cluster, clusters;
-  Share share;
+/// Walks bands of rows column by column, back and forth, so that the tiles in flight share their operands in L2.
+class BandOrder {
+ public:
+  BandOrder() = default;
+  /// `band` is at most `rows`.
+  BandOrder(int rows, int cols, int band)
+      : entry_(rows * cols),
+        band_size_(band * cols),
+        height_(band),
+        last_height_(rows % band ? rows % band : band),
+        band_(band),
+        full_bands_(rows / band),
+        cols_(cols) {}
 
-  /// Walks bands of `band` rows column by column, back and forth, so that tiles in flight share operands in L2.
-  GEMM8_INLINE Tile tile(unsigned item, int rank) const {
-    Tile tile{0, 0, static_cast<int>(item)};
-    if (items != items_n) {  // one row of items needs no division, which would delay the first load
-      const unsigned per_entry = items_m * items_n, per_band = band * items_n;
-      tile.batch = static_cast<int>(item / per_entry);
-      const unsigned band_index = item % per_entry / per_band, in_band = item % per_entry % per_band;
-      const int first_row = static_cast<int>(band_index) * band;
-      const unsigned height = items_m - first_row < band ? items_m - first_row : band;
-      const int col = static_cast<int>(in_band / height);
-      tile.row = first_row + static_cast<int>(in_band % height);
-      tile.col = band_index % 2 ? items_n - 1 - col : col;
-    }
-    tile.row = (share == Share::weights ? 2 * tile.row + rank : tile.row) * tile_m;
-    tile.col = (share == Share::tokens ? 2 * tile.col + rank : tile.col) * tile_n;
-    return tile;
+  GEMM8_INLINE Tile at(unsigned index) const {
+    const auto batch = static_cast<int>(entry_.divide(index));
+    const auto band = static_cast<int>(band_size_.divide(index));
+    const auto col = static_cast<int>(band < full_bands_ ? height_.divide(index) : last_height_.divide(index));
+    return {batch, band * band_ + static_cast<int>(index), band % 2 ? cols_ - 1 - col : col};
   }
 
-  GEMM8_INLINE int first_step(int split) const { return steps * split / splits; }
+ private:
+  Divisor entry_, band_size_, height_, last_height_;
+  int band_ = 0, full_bands_ = 0, cols_ = 0;
+};
+
+/// Clusters take turns through a list of work. An item is one tile, or two neighbours that share an operand.
+struct Schedule {
+  int tile_m, tile_n;  // of the output
+  int items, clusters;
+  int splits, steps_each, longer_splits;  // the first splits take one step more
+  Share share;
+  BandOrder order;
+
+  GEMM8_INLINE Tile tile(unsigned item, int rank) const {
+    const Tile at = order.at(item);
+    return {at.batch, (share == Share::weights ? 2 * at.row + rank : at.row) * tile_m,
+            (share == Share::tokens ? 2 * at.col + rank : at.col) * tile_n};
+  }
+
+  GEMM8_INLINE int first_step(int split) const {
+    return split * steps_each + (split < longer_splits ? split : longer_splits);
+  }
 };
 
 }  // namespace gemm8::detail::hopper

@@ -1,10 +1,11 @@
 // `skinny`'s epilogue. Its sums lie with tokens along wgmma's columns, so they pass through shared memory to be turned
 // into rows of the output. With K split across a cluster, the same pass is the reduction: blocks take turns to own
-// eight tokens, every block sends its sums straight to the owner, and the owner adds them in a fixed order.
+// eight tokens, every block has TMA copy its sums to the owner, and the owner adds them in a fixed order.
 #pragma once
 
 #include "cuda/amax.cuh"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/tma.cuh"
 
 namespace gemm8::detail::hopper {
 
@@ -17,7 +18,10 @@ class SkinnyEpilogue {
 
  public:
   __device__ explicit SkinnyEpilogue(const Block& block)
-      : block_(block), params_(block.params), splits_(block.params.schedule.splits) {
+      : block_(block),
+        params_(block.params),
+        splits_(block.params.schedule.splits),
+        octet_owner_(lane_index() % splits_) {
     if (splits_ > 1 && !reuses_stages()) ptx::cluster_arrive();
   }
 
@@ -25,55 +29,54 @@ class SkinnyEpilogue {
   __device__ __forceinline__ void finish(const Accumulator (&total)[kTokens / 2], SharedAddress header_address) {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     const int tokens = min(kTokens, params_.problem.m - header.tile.row);
-    if (splits_ > 1) {
-      if (reuses_stages()) ptx::cluster_arrive();
-      ptx::cluster_wait();  // now every block's barrier exists, and its buffer is free
-      exchange(total, tokens);
-    } else {
-      ptx::sync_first<kThreads>();
-      for_each_sum(total, tokens, [&](int octet, int word, Accumulator sum) {
-        ptx::shared_pointer<Accumulator>(buffer())[octet * kOctet * kPitch + word] = sum;
-      });
-      ptx::sync_first<kThreads>();
-    }
-    write<Accumulator>(header, header_address, tokens);
+    if (splits_ > 1 && reuses_stages()) ptx::cluster_arrive();
+    ptx::sync_first<kThreads>();
+    stage(total, tokens);
+    if (splits_ > 1) ptx::publish_to_tma();
+    ptx::sync_first<kThreads>();
+    if (splits_ > 1) exchange(tokens);
+    if (params_.shortcut == Shortcut::plain && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
+      write<Accumulator, true>(header, header_address, tokens);
+    else
+      write<Accumulator, false>(header, header_address, tokens);
   }
 
-  __device__ void drain() const {}
+  /// A block must outlive the copies that read its shared memory.
+  __device__ void drain() const {
+    if (splits_ > 1) ptx::cluster_wait();
+  }
 
  private:
-  __device__ bool reuses_stages() const { return params_.shared.epilogue == 0; }
-  __device__ SharedAddress buffer() const { return block_.base + params_.shared.epilogue; }
+  static constexpr int kTokenBytes = 4 * kPitch, kOctetBytes = kOctet * kTokenBytes;
 
-  /// Calls `body(octet of tokens, word within the octet's rows of the buffer, sum)` for this thread's live sums.
-  template <class Accumulator, class Body>
-  __device__ __forceinline__ void for_each_sum(const Accumulator (&total)[kTokens / 2], int tokens, Body&& body) const {
-    const int first_row = threadIdx.x / 32 * kWarpRows + lane_index() / 4, first_token = lane_index() % 4 * 2;
+  __device__ bool reuses_stages() const { return params_.shared.epilogue == 0; }
+  __device__ SharedAddress staged() const { return block_.base + params_.shared.epilogue; }
+  /// [this block's turn][sender][token][weight row]; without a split, the staged sums themselves.
+  __device__ SharedAddress received() const { return block_.base + params_.shared.received; }
+
+  template <class Accumulator>
+  __device__ __forceinline__ void stage(const Accumulator (&total)[kTokens / 2], int tokens) const {
+    Accumulator* own = ptx::shared_pointer<Accumulator>(staged()) + lane_index() % 4 * 2 * kPitch +
+                       threadIdx.x / 32 * kWarpRows + lane_index() / 4;
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const int row = first_row + i / 2 % 2 * 8, token = first_token + i % 2;
-      if (row < params_.weight_rows && i / 4 * kOctet + token < tokens) body(i / 4, token * kPitch + row, total[i]);
-    }
+    for (int i = 0; i < kTokens / 2; ++i)
+      if (i / 4 * kOctet < tokens) own[(i / 4 * kOctet + i % 2) * kPitch + i / 2 % 2 * 8] = total[i];
   }
 
-  /// The owner's buffer is [its octet][sender][token][weight row].
-  template <class Accumulator>
-  __device__ __forceinline__ void exchange(const Accumulator (&total)[kTokens / 2], int tokens) const {
+  __device__ __forceinline__ void exchange(int tokens) const {
     const SharedAddress barrier = block_.exchange_barrier();
-    SharedAddress to[kTokens / kOctet], barriers[kTokens / kOctet];
-    int owned_tokens = 0;
-#pragma unroll
-    for (int octet = 0, owner = 0, turn = 0; octet < kTokens / kOctet; ++octet) {
-      to[octet] = ptx::in_block(buffer() + (turn + block_.rank) * kOctet * kPitch * 4, owner);
-      barriers[octet] = ptx::in_block(barrier, owner);
-      if (owner == block_.rank) owned_tokens += max(0, min(kOctet, tokens - octet * kOctet));
-      if (++owner == splits_) owner = 0, turn += splits_;
+    ptx::cluster_wait();  // now every block's barrier exists, and its buffer is free
+    if (threadIdx.x < 32) {
+      const int octet = threadIdx.x, bytes = max(0, min(kOctet, tokens - octet * kOctet)) * kTokenBytes;
+      const int owner = octet_owner_, turn = octet - owner;
+      const int expected = __reduce_add_sync(~0U, owner == block_.rank ? bytes * splits_ : 0);
+      if (threadIdx.x == 0) ptx::arrive_expecting(barrier, expected);
+      if (bytes > 0)
+        ptx::send_bytes(ptx::in_block(received() + (turn + block_.rank) * kOctetBytes, owner),
+                        staged() + octet * kOctetBytes, bytes, ptx::in_block(barrier, owner));
     }
-    if (threadIdx.x == 0) ptx::arrive_expecting(barrier, splits_ * owned_tokens * params_.weight_rows * 4);
-    for_each_sum(total, tokens, [&](int octet, int word, Accumulator sum) {
-      ptx::send_word(to[octet] + 4 * word, bits_as<std::uint32_t>(sum), barriers[octet]);
-    });
-    ptx::wait_for_cluster_data(barrier, 0);
+    ptx::wait(barrier, 0);
+    ptx::cluster_arrive();
   }
 
   template <class T>
@@ -87,7 +90,7 @@ class SkinnyEpilogue {
                                           int row) const {
     const SharedLayout& shared = params_.shared;
     Run<Accumulator> sum = *ptx::shared_pointer<Run<Accumulator>>(sums + 4 * row);
-#pragma unroll 1
+#pragma unroll 2
     for (int split = 1; split < splits_; ++split) {
       const Run<Accumulator> more = *ptx::shared_pointer<Run<Accumulator>>(sums + 4 * (split * kOctet * kPitch + row));
 #pragma unroll
@@ -108,7 +111,7 @@ class SkinnyEpilogue {
     }
   }
 
-  template <class Accumulator>
+  template <class Accumulator, bool Plain>
   __device__ __forceinline__ void write(const TileHeader& header, SharedAddress vectors, int tokens) const {
     const Problem& problem = params_.problem;
     const Destination destination = header.destination;
@@ -119,9 +122,15 @@ class SkinnyEpilogue {
     for (int owned = threadIdx.x / kRuns; col < columns; owned += kThreads / kRuns) {
       const int turn = owned / kOctet * splits_, token = (turn + block_.rank) * kOctet + owned % kOctet;
       if (token >= tokens) break;
-      const SharedAddress sums = buffer() + (turn * kOctet + owned % kOctet) * kPitch * 4;
+      const SharedAddress sums = received() + (turn * kOctet + owned % kOctet) * kPitch * 4;
       float values[kRun];
       project<Accumulator>(values, sums, vectors, token, col);
+      if constexpr (Plain) {
+        using Out = Packet<V::variant().usual_output(), kRun>;
+        *reinterpret_cast<Out*>(destination.out + 2 * ((tile.row + token) * destination.row_stride + tile.col + col)) =
+            Out::of(values);
+        continue;
+      }
       if (problem.activation != Activation::none) {
         if (problem.accumulate == Accumulate::exact)
           activate<false>(values, problem.activation);
@@ -136,12 +145,13 @@ class SkinnyEpilogue {
       }
       destination.write(values, tile.row + token, tile.col + col, columns - col, amax);
     }
-    if (destination.tracks_amax) publish_amax(problem, amax);
+    if (!Plain && destination.tracks_amax) publish_amax(problem, amax);
   }
 
   const Block& block_;
   const Params& params_;
   int splits_;
+  int octet_owner_;  // of the octet that this lane sends
 };
 
 }  // namespace gemm8::detail::hopper

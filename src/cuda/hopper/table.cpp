@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "core/text.h"
-#include "cuda/hopper/cost.h"
+#include "cuda/hopper/candidates.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/hopper/launch.h"
 

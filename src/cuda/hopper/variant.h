@@ -30,6 +30,8 @@ struct Variant {
   GEMM8_INLINE constexpr bool skinny() const { return family == Family::skinny; }
   GEMM8_INLINE constexpr bool widens() const { return size_of(a) > size_of(b); }
   GEMM8_INLINE constexpr bool scales_steps() const { return sum >= Sum::block_scaled; }
+  /// The output type that epilogues have a shortcut for.
+  GEMM8_INLINE constexpr DType usual_output() const { return a == DType::fp16 ? a : DType::bf16; }
   /// Elements of K in a step.
   GEMM8_INLINE constexpr int step_k() const { return kRowBytes / size_of(b); }
   /// The tile as wgmma sees it.
@@ -45,9 +47,7 @@ struct Variant {
     return sum == Sum::block_scaled ? part & -part : 1;
   }
   /// Blocks that registers allow on a multiprocessor. More than one lets the next kernel start beside this one.
-  GEMM8_INLINE constexpr int resident_blocks() const {
-    return rows() > kWgmmaRows ? 1 : columns() <= 32 && !widens() ? 3 : 2;
-  }
+  GEMM8_INLINE constexpr int resident_blocks() const { return rows() > kWgmmaRows ? 1 : columns() <= 16 ? 3 : 2; }
 };
 
 /// A variant as a type, for the kernels' templates.

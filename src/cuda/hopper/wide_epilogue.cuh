@@ -1,8 +1,9 @@
 // `wide`'s epilogue. Each warp finishes its own 16 rows, so warps never wait for each other, and hands them to TMA,
 // which drains them while the next tile's products run on stages that were loaded meanwhile.
 //
-// It is one rolled loop over chunks of 64 columns. A switch picks the chunk's registers, and each option is a branch
-// on the whole chunk: an option costs nothing when it is off, and is compiled once whatever the tile's width.
+// It is one loop over chunks of 64 columns. A switch picks the chunk's registers and each option is a branch on the
+// whole chunk, so an option is compiled once whatever the tile's width. Two warps a scheduler cannot hide the latency
+// of those branches, so the commonest outputs get copies of the loop without them.
 #pragma once
 
 #include "cuda/amax.cuh"
@@ -15,60 +16,40 @@ template <class V>
 class WideEpilogue {
   static constexpr int kWidth = V::variant().tile_n, kChunks = ceil_div(kWidth, kChunk);
   static constexpr int kValues = (kWidth < kChunk ? kWidth : kChunk) / 2;
-  static constexpr bool kQuantizesGroups = kWidth % kGroup == 0;
+  static constexpr bool kQuantizesGroups = kWidth % kGroup == 0, kScales = !V::variant().scales_steps();
+  static constexpr bool kHasActivatedShortcuts = kWidth >= 2 * kChunk;
+  static constexpr DType kUsualType = V::variant().usual_output();
   using Values = float[kValues];
 
  public:
-  __device__ explicit WideEpilogue(const Block& block) : block_(block), params_(block.params) {}
+  __device__ explicit WideEpilogue(const Block& block) : block_(block), params_(block.params), warp_(warp_index()) {}
 
   template <class Accumulator>
   __device__ __forceinline__ void finish(const Accumulator (&total)[kWidth / 2], SharedAddress header_address) {
-    const Problem& problem = params_.problem;
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
-    const Patch patch{.header = header,
-                      .vectors = header_address,
-                      .first_row = header.tile.row + warp_index() * kWarpRows,
-                      .columns = min(params_.schedule.tile_n, problem.n - header.tile.col)};
-    if (patch.first_row >= problem.m) return;
-
-    float2 row_scales{1, 1};
-    if (params_.shared.token_scales) {
+    Patch patch{.header = header, .vectors = header_address, .tile = header.tile, .row_scales = {1, 1}};
+    if constexpr (kScales) {
       const float* scales = ptx::shared_pointer<float>(header_address + params_.shared.token_scales);
-      const int row = warp_index() * kWarpRows + lane_index() / 4;
-      row_scales = {scales[row], scales[row + 8]};
+      const int row = warp_ * kWarpRows + lane_index() / 4;
+      patch.row_scales = {scales[row], scales[row + 8]};
     }
-    const bool by_groups = kQuantizesGroups && problem.out_group_scales.present;
-    float amax = 0;
+    patch.first_row = patch.tile.row + warp_ * kWarpRows;
+    patch.columns = min(params_.schedule.tile_n, params_.problem.n - patch.tile.col);
+    if (patch.first_row >= params_.problem.m) return;
+
+    const Shortcut shortcut = patch.columns == kWidth ? params_.shortcut : Shortcut::none;
+    if (shortcut == Shortcut::plain) {
+#pragma unroll
+      for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, false>(total, patch, first);
+    } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated) {
 #pragma unroll 1
-    for (int first = 0; first < (by_groups ? round_up(patch.columns, kGroup) : patch.columns); first += kChunk) {
-      Values values;
-      project<0>(values, total, patch, first, row_scales);
-      activate<true>(values, problem.activation);
-      if (problem.gated()) {
-        Values up;
-        project<kWidth / 2>(up, total, patch, first, row_scales);
-#pragma unroll
-        for (int i = 0; i < kValues; ++i) values[i] *= up[i];
-      }
-      const auto place = [&](int i) { return place_of(patch, first, i); };
-      if (problem.addend.present) header.destination.add_addend<true>(values, place);
-      if (problem.amax.present) raise_amax(amax, values, place);
-      if constexpr (kQuantizesGroups) {
-        if (by_groups) {
-          quantize_group(values, patch, first);
-          continue;
-        }
-      }
-      with_output_type(problem.out.dtype, [&](auto type) {
-        constexpr DType kType = decltype(type)::value;
-        if (is_fp8(kType) || header.destination.inverse_scale != 1) {
-#pragma unroll
-          for (float& value : values) value = scaled_for_output<kType>(value, header.destination.inverse_scale);
-        }
-        store<kType>(values, patch, first);
-      });
+      for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, true>(total, patch, first);
+    } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated_to_e4m3) {
+#pragma unroll 1
+      for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<DType::e4m3, true>(total, patch, first);
+    } else {
+      finish_any(total, patch);
     }
-    if (problem.amax.present) publish_amax(problem, amax);
   }
 
   /// Shared memory must outlive the stores that read it.
@@ -79,32 +60,88 @@ class WideEpilogue {
   struct Patch {
     const TileHeader& header;
     SharedAddress vectors;
-    int first_row, columns;
+    Tile tile;
+    float2 row_scales;
+    int first_row = 0, columns = 0;
   };
+
+  template <DType Type, bool Activated, class Accumulator>
+  __device__ __forceinline__ void finish_whole_chunk(const Accumulator (&total)[kWidth / 2], const Patch& patch,
+                                                     int first) {
+    Values values;
+    project<0>(values, total, patch, first);
+    if constexpr (Activated) activate<true>(values, params_.problem.activation);
+    if constexpr (is_fp8(Type)) divide<Type>(values, patch);
+    store<Type, true>(values, patch, first);
+  }
+
+  template <class Accumulator>
+  __device__ __forceinline__ void finish_any(const Accumulator (&total)[kWidth / 2], const Patch& patch) {
+    const Problem& problem = params_.problem;
+    const bool by_groups = kQuantizesGroups && problem.out_group_scales.present;
+    float amax = 0;
+#pragma unroll 1
+    for (int first = 0; first < (by_groups ? round_up(patch.columns, kGroup) : patch.columns); first += kChunk) {
+      Values values;
+      project<0>(values, total, patch, first);
+      activate<true>(values, problem.activation);
+      if (problem.gated()) {
+        Values up;
+        project<kWidth / 2>(up, total, patch, first);
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) values[i] *= up[i];
+      }
+      const auto place = [&](int i) { return place_of(patch, first, i); };
+      if (problem.addend.present) patch.header.destination.template add_addend<true>(values, place);
+      if (problem.amax.present) raise_amax(amax, values, place);
+      if constexpr (kQuantizesGroups) {
+        if (by_groups) {
+          quantize_group(values, patch, first);
+          continue;
+        }
+      }
+      with_output_type(problem.out.dtype, [&](auto type) {
+        constexpr DType kType = decltype(type)::value;
+        if (is_fp8(kType) || patch.header.destination.inverse_scale != 1) divide<kType>(values, patch);
+        store<kType>(values, patch, first);
+      });
+    }
+    if (problem.amax.present) publish_amax(problem, amax);
+  }
+
+  template <DType Type>
+  __device__ __forceinline__ static void divide(Values& values, const Patch& patch) {
+    const float inverse_scale = patch.header.destination.inverse_scale;
+#pragma unroll
+    for (float& value : values) value = scaled_for_output<Type>(value, inverse_scale);
+  }
 
   __device__ __forceinline__ Place place_of(const Patch& patch, int first, int i) const {
     const int row = patch.first_row + lane_index() / 4 + i / 2 % 2 * 8;
     const int col = first + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
-    return {row, patch.header.tile.col + col, row < params_.problem.m && col < patch.columns};
+    return {row, patch.tile.col + col, row < params_.problem.m && col < patch.columns};
   }
 
   /// values = the sums of the chunk that starts `first` columns after `Offset`, scaled and with their bias.
   template <int Offset, class Accumulator>
   __device__ __forceinline__ void project(Values& values, const Accumulator (&total)[kWidth / 2], const Patch& patch,
-                                          int first, float2 row_scales) const {
-    pick<Offset, 0>(values, total, first, row_scales);
-    const auto for_each_pair = [&](int vector, auto combine) {
-      const float2* pairs =
-          ptx::shared_pointer<float2>(patch.vectors + vector + 4 * (Offset + first)) + lane_index() % 4;
-#pragma unroll
-      for (int i = 0; i < kValues; i += 4) {
-        const float2 pair = pairs[i];
-        combine(values[i], pair.x), combine(values[i + 1], pair.y);
-        combine(values[i + 2], pair.x), combine(values[i + 3], pair.y);
-      }
+                                          int first) const {
+    pick<Offset, 0>(values, total, first, patch.row_scales);
+    const auto pairs_of = [&](int vector) {
+      return ptx::shared_pointer<float2>(patch.vectors + vector + 4 * (Offset + first)) + lane_index() % 4;
     };
-    if (params_.shared.weight_scales) for_each_pair(params_.shared.weight_scales, [](float& x, float y) { x *= y; });
-    if (params_.shared.bias) for_each_pair(params_.shared.bias, [](float& x, float y) { x += y; });
+    const float2 *scales = pairs_of(params_.shared.weight_scales), *bias = pairs_of(params_.shared.bias);
+    const auto element = [](const float2* pairs, int i) {
+      const float2 pair = pairs[i / 4 * 4];
+      return i % 2 ? pair.y : pair.x;
+    };
+    if (params_.shared.bias) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) values[i] = values[i] * (kScales ? element(scales, i) : 1) + element(bias, i);
+    } else if constexpr (kScales) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) values[i] *= element(scales, i);
+    }
   }
 
   template <int Offset, int First, class Accumulator>
@@ -120,9 +157,7 @@ class WideEpilogue {
     }
   }
 
-  __device__ SharedAddress staging() const {
-    return block_.base + params_.shared.epilogue + warp_index() * 2 * kStagingBytes;
-  }
+  __device__ SharedAddress staging() const { return block_.base + params_.shared.epilogue + warp_ * 2 * kStagingBytes; }
 
   /// A group is two chunks. The first waits in the staging buffers, as it is, until the second gives their amax.
   __device__ __forceinline__ void quantize_group(Values& values, const Patch& patch, int first) {
@@ -157,7 +192,7 @@ class WideEpilogue {
       inverse_scales[half] = __fdividef(1, scale);
       const Place at = place_of(patch, first - kChunk, 2 * half);
       if (lane_index() % 4 == 0 && at.live)
-        problem.out_group_scales.row(problem.batch, patch.header.tile.batch,
+        problem.out_group_scales.row(problem.batch, patch.tile.batch,
                                      at.row)[at.col / kGroup * problem.out_group_scales.col_stride] = scale;
     }
     with_type_among<DType::e4m3, DType::e5m2>(problem.out.dtype, [&](auto type) {
@@ -178,7 +213,8 @@ class WideEpilogue {
     return box + row * Pitch + (byte ^ (row * Pitch >> 3 & (Pitch - 16)));
   }
 
-  template <DType Type>
+  /// `Whole` promises a full tile of an output that TMA can write.
+  template <DType Type, bool Whole = false>
   __device__ __forceinline__ void store(const Values& values, const Patch& patch, int first) {
     constexpr int kSize = size_of(Type), kBoxColumns = kSize == 4 ? kChunk / 2 : kChunk, kPitch = kBoxColumns * kSize;
     const int lane = lane_index();
@@ -207,25 +243,25 @@ class WideEpilogue {
           }
         }
       }
-      send<Bits<Type>, kPitch>(box, patch, first + 2 * start);
+      send<Bits<Type>, kPitch, Whole>(box, patch, first + 2 * start);
     }
   }
 
   /// TMA writes whole boxes, and whole 16-byte pieces past a ragged row's end, so other boxes take plain stores.
-  template <class Element, int Pitch>
+  template <class Element, int Pitch, bool Whole>
   __device__ __forceinline__ void send(SharedAddress box, const Patch& patch, int first) const {
     constexpr int kColumns = Pitch / sizeof(Element), kPerVector = 16 / sizeof(Element), kVectors = Pitch / 16;
-    const int columns = min(patch.columns - first, kColumns), col = patch.header.tile.col + first;
+    const int columns = min((Whole ? kWidth : patch.columns) - first, kColumns), col = patch.tile.col + first;
     ptx::publish_to_tma();
     __syncwarp();
-    if (params_.stores_by_tma && columns == kColumns) {
+    if ((Whole || params_.stores_by_tma) && columns == kColumns) {
       if (ptx::elect_one()) ptx::store_box(params_.maps[kOutMap], {col, patch.first_row, patch.header.out_batch}, box);
     } else {
       const Destination& destination = patch.header.destination;
       const int rows = min(kWarpRows, params_.problem.m - patch.first_row);
       Element* out = reinterpret_cast<Element*>(destination.out) + patch.first_row * destination.row_stride +
                      col * destination.col_stride;
-      if (params_.stores_by_tma && columns % kPerVector == 0) {
+      if (Whole || (params_.stores_by_tma && columns % kPerVector == 0)) {
         const int vector = lane_index() % kVectors;
 #pragma unroll
         for (int row = lane_index() / kVectors, i = 0; i < kWarpRows * kVectors / 32; ++i, row += 32 / kVectors)
@@ -246,7 +282,7 @@ class WideEpilogue {
 
   const Block& block_;
   const Params& params_;
-  int next_box_ = 0;
+  int warp_, next_box_ = 0;
 };
 
 }  // namespace gemm8::detail::hopper

@@ -1,4 +1,4 @@
-// Approximate arithmetic.
+// Arithmetic that the compiler would not choose.
 #pragma once
 
 namespace gemm8::detail::ptx {
@@ -7,6 +7,13 @@ namespace gemm8::detail::ptx {
 __device__ __forceinline__ float tanh_approx(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Within one unit in the last place, for normal numbers.
+__device__ __forceinline__ float reciprocal_approx(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

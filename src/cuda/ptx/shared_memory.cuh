@@ -43,16 +43,13 @@ __device__ __forceinline__ void arrive_after_copies(SharedAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-#define GEMM8_WAIT_LOOP(scope) \
-  "{.reg .pred done; AGAIN: mbarrier.try_wait.parity" scope ".shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}"
 __device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
-  asm volatile(GEMM8_WAIT_LOOP("")::"r"(barrier), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
 }
-/// Waits for what other blocks sent with `send_word`.
-__device__ __forceinline__ void wait_for_cluster_data(SharedAddress barrier, int parity) {
-  asm volatile(GEMM8_WAIT_LOOP(".acquire.cluster")::"r"(barrier), "r"(parity) : "memory");
-}
-#undef GEMM8_WAIT_LOOP
 
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -63,15 +60,13 @@ __device__ __forceinline__ void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
-/// Stores into another block and counts the bytes on its barrier. Both addresses come from `in_block`.
-__device__ __forceinline__ void send_word(SharedAddress to, std::uint32_t word, SharedAddress barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to), "r"(word),
-               "r"(barrier)
-               : "memory");
-}
-
 __device__ __forceinline__ void copy_word_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Uses a value, so that its load is not dropped. `unused` is a word that nothing reads.
+__device__ __forceinline__ void keep(int value, SharedAddress unused) {
+  asm volatile("{.reg .pred p; setp.eq.s32 p, %0, 0x7A5C3E19; @p st.shared.b32 [%1], %0;}" ::"r"(value), "r"(unused));
 }
 
 /// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.

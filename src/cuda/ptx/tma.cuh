@@ -46,6 +46,13 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Coordinates
 /// Each thread that wrote shared memory calls this before the accelerator reads it.
 __device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/// Copies into another block and counts the bytes on its barrier. `to` and `barrier` come from `in_block`.
+__device__ __forceinline__ void send_bytes(SharedAddress to, SharedAddress from, int bytes, SharedAddress barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "r"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Coordinates at, SharedAddress from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
                "r"(at.col), "r"(at.row), "r"(at.batch), "r"(from)

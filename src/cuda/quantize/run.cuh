@@ -4,6 +4,7 @@
 #include "core/packet.h"
 #include "core/problem.h"
 #include "cuda/amax.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace gemm8::detail::cuda {
 
@@ -12,6 +13,10 @@ using Run = float[kRun];
 
 __device__ __forceinline__ float amax_of(const Run& values) {
   float top = 0;
+#pragma unroll
+  for (const float value : values) top = fmaxf(top, fabsf(value));  // which passes over NaN
+  if (top < INFINITY) return top;
+  top = 0;
 #pragma unroll
   for (const float value : values) top = fmaxf(top, finite_magnitude(value));
   return top;
@@ -30,7 +35,7 @@ class Divider {
  public:
   __device__ Divider(float scale, DType format)
       : scale_(scale),
-        reciprocal_(1 / scale),
+        reciprocal_(reciprocal(scale)),
         limit_(2 * largest(format) * scale),
         ordinary_(format != DType::fp32 && scale >= 0x1p-60F && scale <= 0x1p60F) {}
 
@@ -51,6 +56,10 @@ class Divider {
   }
 
  private:
+  __device__ static float reciprocal(float scale) {
+    const float estimate = ptx::reciprocal_approx(scale);
+    return fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
+  }
   __device__ __noinline__ static float divide_slowly(float value, float scale) { return value / scale; }
 
   float scale_, reciprocal_, limit_;

@@ -1,0 +1,91 @@
+#include "cuda/hopper/candidates.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/hopper/cost.h"
+#include "cuda/hopper/geometry.h"
+
+namespace gemm8::detail::hopper {
+namespace {
+
+constexpr int kPrefetchBytes = 4 << 20;  // about what memory delivers between two kernels
+// Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones, unless
+// they can start while the previous kernel runs.
+constexpr int kBytesInFlight = 9 << 20, kEarlyBytesInFlight = 14 << 20;
+constexpr int kBandTokens = 2048;  // which stay in L2 while the weights pass
+// Shared memory for one of two or three blocks on a multiprocessor, with room for a small kernel between two products.
+constexpr int kHalfSharedBytes = 110 * 1024, kThirdSharedBytes = 74 * 1024;
+
+struct Proposer {
+  /// Completes a choice of tile, splits and sharing with its grid and pipeline.
+  void offer(Config config, int blocks_per_multiprocessor) const {
+    const Items items(variant, problem, config);
+    const int room = blocks_per_multiprocessor * device.multiprocessors / items.cluster;
+    if (room == 0 || (config.splits > 1 && items.count > room)) return;
+    config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
+    config.band = std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
+
+    const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
+    const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
+    int budget = kSharedBytesLimit, wanted = steps <= 8 ? 4 : kMaxStages;
+    config.prefetch_steps = problem.m > variant.tile_m || steps <= 8 ? 1 : steps > 48 ? 8 : 4;
+    if (variant.skinny()) {
+      if (variant.resident_blocks() > 1)
+        budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
+      wanted =
+          std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
+      config.prefetch_steps = std::clamp(std::min(kPrefetchBytes / step_bytes, steps / 8), 1, 4);
+    }
+    const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
+    config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
+    if (is_legal(variant, problem, config))
+      found.push_back({config, estimate_microseconds(variant, problem, device, config)});
+  }
+
+  void offer_wide() const {
+    Config config{.kernel = name, .tile_n = variant.tile_n};
+    offer(config, 1);
+    config.share = Share::weights;
+    if (problem.m > variant.tile_m) offer(config, 1);
+    // Shared tokens cannot take the smaller box of a ragged last tile, which is slow without it.
+    config.share = Share::tokens;
+    if (problem.n > variant.tile_n / problem.projections() && problem.m % variant.tile_m == 0) offer(config, 1);
+  }
+
+  void offer_skinny() const {
+    const bool has_smaller_twin = variant.tile_m > 16 && !(size_of(variant.b) == 2 && variant.scales_steps());
+    if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
+    if (variant.tile_m <= 32 && problem.m > 4 * variant.tile_m) return;
+    const int steps = ceil_div(problem.k, variant.step_k());
+    std::int64_t last_tiles = 0;
+    // Fewer rows than wgmma has let every multiprocessor take an equal share of the weight.
+    for (int rows = variant.tile_n - kWgmmaRows + 16; rows <= variant.tile_n; rows += 8 * problem.projections()) {
+      Config config{.kernel = name, .tile_n = rows};
+      const std::int64_t tiles = Items(variant, problem, config).count;
+      if (std::exchange(last_tiles, tiles) == tiles) continue;
+      for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1) * device.multiprocessors; ++each)
+        offer(config, each);
+      for (const int splits : {2, 3, 4, 6, 8}) {
+        config.splits = splits;
+        if (2 * splits <= steps) offer(config, variant.resident_blocks());
+      }
+    }
+  }
+
+  std::string_view name;
+  const Variant& variant;
+  const Problem& problem;
+  const DeviceInfo& device;
+  std::vector<Candidate>& found;
+};
+
+}  // namespace
+
+void propose(std::string_view name, const Variant& variant, const Problem& problem, const DeviceInfo& device,
+             std::vector<Candidate>& found) {
+  const Proposer proposer{name, variant, problem, device, found};
+  variant.skinny() ? proposer.offer_skinny() : proposer.offer_wide();
+}
+
+}  // namespace gemm8::detail::hopper
