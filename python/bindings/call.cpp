@@ -126,6 +126,13 @@ Output Call::allocate(DType dtype, const Dims& shape) {
   return allocate(dtype, shape, dense_strides(shape, shape.size()));
 }
 
+MutableView Call::allocate_operand(DType dtype, const Dims& shape) {
+  Dims padded = shape;
+  const int last = shape.size() - 1;
+  padded[last] = detail::operand_pitch(shape[last], dtype);
+  return allocate(dtype, shape, dense_strides(padded, shape.size())).view;
+}
+
 Output Call::allocate_scale(const Dims& shape, Scaling scaling) {
   const Dims grid = scale_shape(shape, scaling);
   if (scaling != Scaling::group || grid.size() == 0) return allocate(DType::fp32, grid);

@@ -53,6 +53,8 @@ class Call {
 
   /// A contiguous tensor that lives at least as long as the call.
   Output allocate(DType dtype, const Dims& shape);
+  /// A temporary that a later step multiplies, with its rows padded as the kernels read them best.
+  MutableView allocate_operand(DType dtype, const Dims& shape);
   /// The scales for a tensor of this shape, laid out as the kernels read them best.
   Output allocate_scale(const Dims& shape, Scaling scaling);
 

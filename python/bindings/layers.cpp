@@ -180,7 +180,7 @@ Operand quantized(Call& call, Operand input, const char* scale_name, handle scal
 
   const DType dtype = is_fp8(projection.weight().data.dtype) ? DType::e4m3 : DType::int8;
   Quantize quantization{
-      .x = input.data, .out = call.allocate(dtype, input.data.shape).view, .scaling = resolve(scaling, projection)};
+      .x = input.data, .out = call.allocate_operand(dtype, input.data.shape), .scaling = resolve(scaling, projection)};
   if (scale.is_none()) {
     quantization.scale = call.allocate_scale(input.data.shape, quantization.scaling).view;
     input.scale = *quantization.scale;
@@ -271,16 +271,18 @@ nb::object mlp(Call& call, handle x, handle input_scale, handle up_data, handle 
   Matmul product = up.times(input);
   const Dims shape = output_shape(product);
   const DType down_type = down.weight().data.dtype;
-  if (quantizes_input(down, scaling) && is_fp8(down_type)) {
-    product.out = call.allocate(DType::e4m3, shape).view;
+  // A tile knows a static or a group scale, but not a row's, and a product cannot write int8. Those take a pass.
+  if (quantizes_input(down, scaling) && is_fp8(down_type) &&
+      (!hidden_scale.is_none() || resolve(scaling, down) == Scaling::group)) {
+    product.out = call.allocate_operand(DType::e4m3, shape);
     if (hidden_scale.is_none()) {
       product.out_group_scales = call.allocate_scale(shape, Scaling::group).view;
       hidden.scale = *product.out_group_scales;
     } else {
       product.out_scale = hidden.scale;
     }
-  } else {  // A product cannot write int8, so for int8 weights the hidden layer is quantised by a step of its own.
-    product.out = call.allocate(wide_hidden_type(given.data.dtype, down_type), shape).view;
+  } else {
+    product.out = call.allocate_operand(wide_hidden_type(given.data.dtype, down_type), shape);
   }
   add_product(call, product, input, up, constant);
 

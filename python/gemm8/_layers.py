@@ -73,9 +73,9 @@ def mlp(
 ) -> Tensor:
     """`linear(linear(x, up, up_bias, activation=activation), down, down_bias, residual=residual)`, fused.
 
-    With an FP8 `down`, the first product writes the hidden layer in e4m3: with `hidden_scale` (a number or one
-    element) if that is given, else with "group" scaling. With an int8 `down`, a pass of its own quantises the hidden
-    layer as it would `x`. With a 16- or 32-bit `down`, or `input_scaling=None`, the hidden layer is not quantised.
+    The hidden layer is scaled as `linear` would scale an input of `down`, or by `hidden_scale` (a number or one
+    element). With that or "group" scaling and an FP8 `down`, the first product writes it in e4m3. Otherwise it is
+    written in 16 bits, and a pass of its own quantises it unless `down` is not 8-bit or `input_scaling` is None.
     The other arguments are those of `linear`.
     """
     x, input_scale = unpack("mlp", "x", x, "input_scale", input_scale)

@@ -57,10 +57,14 @@ struct ScaleGrid : Matrix {
 
   GEMM8_INLINE bool varies_along_k() const { return col_stride != 0; }
   GEMM8_INLINE bool varies_by_row() const { return row_stride != 0 && row_shift == 0; }
-  /// The scale of a row's first group. Plans widen narrower grids to fp32 before anything reads them.
+  /// Plans widen narrower grids to fp32 before anything reads them.
+  GEMM8_INLINE float* entry(const Batch& batch, unsigned index) const {
+    return reinterpret_cast<float*>(data) + batch.offset(index, batch_strides);
+  }
+  GEMM8_INLINE std::int64_t row_offset(int row) const { return ((first_row + row) >> row_shift) * row_stride; }
+  /// The scale of a row's first group.
   GEMM8_INLINE float* row(const Batch& batch, unsigned index, int row) const {
-    return reinterpret_cast<float*>(data) + batch.offset(index, batch_strides) +
-           ((first_row + row) >> row_shift) * row_stride;
+    return entry(batch, index) + row_offset(row);
   }
   GEMM8_INLINE float at(const Batch& batch, unsigned index, int row, int group = 0) const {
     return present ? this->row(batch, index, row)[group * col_stride] : value;

@@ -10,7 +10,7 @@ add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/wide_e5m2.cu)
 # With any other target, nvcc would put wgmma into portable PTX without a word.
 set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
-# A spill, or a wgmma that ptxas serialises, costs a kernel its speed and shows in no test.
+# A spill costs a kernel its speed and shows in no test.
 target_compile_options(gemm8_hopper_kernels PRIVATE -Xptxas=--warn-on-spills)
 
 foreach(kernels gemm8_portable_kernels gemm8_hopper_kernels)

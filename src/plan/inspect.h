@@ -32,6 +32,9 @@ GEMM8_API void validate(const Dequantize& dequantization);
 /// The checks of `Plan::run` on addresses, so that a chain of operations can be refused before its first launch.
 GEMM8_API void validate_addresses(const Matmul& product);
 
+/// The row stride that kernels read best for an operand of `k` columns.
+GEMM8_API std::int64_t operand_pitch(std::int64_t k, DType dtype);
+
 struct BackendStatus {
   std::string name;  // "cpu", "cuda:0" (or "cuda" when there is none), "cublaslt"
   bool available;

@@ -4,6 +4,7 @@
 
 #include "core/fold.h"
 #include "core/text.h"
+#include "plan/inspect.h"
 
 namespace gemm8::detail {
 namespace {
@@ -60,6 +61,12 @@ std::vector<Repack> widen_only_scale(Operation& operation, WorkspaceLayout& work
 
 }  // namespace
 
+std::int64_t operand_pitch(std::int64_t k, DType dtype) {
+  // A step of a row that straddles two cache lines costs TMA two requests. Short rows are not worth the padding.
+  const int alignment = k * size_of(dtype) >= std::int64_t{8} * kLineBytes ? kLineBytes : kVectorBytes;
+  return round_up(k, alignment / size_of(dtype));
+}
+
 std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
   const std::size_t offset = bytes_;
   bytes_ += round_up(bytes, kVectorBytes);
@@ -68,9 +75,7 @@ std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
 
 Temporary Temporary::packed(const Matrix& like, DType dtype, const Batch& batch, int rows, int cols,
                             WorkspaceLayout& workspace) {
-  // A step of a row that straddles two cache lines costs TMA two requests. Short rows are not worth the padding.
-  const int alignment = std::int64_t{cols} * size_of(dtype) >= 8 * kLineBytes ? kLineBytes : kVectorBytes;
-  const auto pitch = round_up<std::int64_t>(cols, alignment / size_of(dtype));
+  const std::int64_t pitch = operand_pitch(cols, dtype);
   Matrix layout{.row_stride = rows > 1 ? pitch : 0, .col_stride = 1, .dtype = dtype, .present = true};
   std::size_t elements = checked_size(rows, pitch);
   for (int axis = 0; axis < batch.rank; ++axis) {

@@ -174,7 +174,10 @@ def test_mlp(device, static, scaling, activation):
         layer = projection(
             as_quantized(x, "group" if by_groups else "row", scale=scales.get("input_scale")), up, up_bias, activation
         )
-        layer = layer.requantized(E4M3, scales["hidden_scale"].double()) if static else layer.requantized_by_groups()
+        if static:
+            layer = layer.requantized(E4M3, scales["hidden_scale"].double())
+        else:
+            layer = layer.requantized_by("group") if scaling == "block" else layer.stored_as(BF16).requantized_by("row")
         assert_within(out, layer.times(real(down).mT).plus(down_bias).plus(residual).stored_as(BF16))
 
     check_each(MLP_SHAPES, check)
@@ -183,14 +186,14 @@ def test_mlp(device, static, scaling, activation):
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 @pytest.mark.parametrize("m", [1, 13, 30, 61, 100, 300])
 @pytest.mark.parametrize("hidden", [100, 512, 700])
-def test_the_dynamic_hidden_layer_is_e4m3_by_groups(device, hidden, m, activation):
+def test_a_hidden_layer_with_group_scaling_is_written_in_e4m3(device, hidden, m, activation):
     """An identity matrix as `down` shows the hidden layer. Its groups differ too much in size to share a scale."""
     x, up = weight(m, 1040, device), up_weight(hidden, 1040, activation, device)
     up.scale.mul_(math.sqrt(1040))
     up.scale[-hidden:] *= 2.0 ** (20 * (torch.arange(hidden, device=device)[:, None] // 128 % 2))
     identity = gemm8.Quantized(torch.eye(hidden, device=device).to(E4M3), torch.ones(1, 1, device=device))
-    layer = gemm8.mlp(x, up, identity, activation=activation, out_dtype=FP32)
-    assert_within(layer, projection(real(x), up, None, activation).requantized_by_groups())
+    layer = gemm8.mlp(x, up, identity, activation=activation, input_scaling="group", out_dtype=FP32)
+    assert_within(layer, projection(real(x), up, None, activation).requantized_by("group"))
     stored = layer / reference.each_scale(reference.dynamic_scale(layer, "group", E4M3), layer.shape)
     assert_equals(stored, stored.float().to(E4M3).double(), 1e-6 * stored.abs())
 
@@ -222,7 +225,7 @@ def test_mlp_with_other_weights(device, kind, m):
         reach = layer.value.abs() + layer.worst + layer.rounding
         layer = layer.requantized(INT8, reach.amax(-1, keepdim=True) / largest(INT8))
     else:
-        layer = projection(as_quantized(x), (gate, up), None, "swiglu").requantized_by_groups()
+        layer = projection(as_quantized(x), (gate, up), None, "swiglu").stored_as(BF16).requantized_by("row")
     assert_within(out, layer.times(real(down).mT).stored_as(BF16))
 
 

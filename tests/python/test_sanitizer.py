@@ -80,4 +80,5 @@ def test_norm(device, k, scaling):
 def test_group_scales_from_the_epilogue(device, m):
     x, up, down = weight(m, 144, device), weight(2 * 267, 144, device), weight(70, 267, device)
     hidden = reference.product(real(x), real(up).mT).activated("swiglu")
-    assert_within(gemm8.mlp(x, up, down), hidden.requantized_by_groups().times(real(down).mT).stored_as(BF16))
+    out = gemm8.mlp(x, up, down, input_scaling="group")
+    assert_within(out, hidden.requantized_by("group").times(real(down).mT).stored_as(BF16))

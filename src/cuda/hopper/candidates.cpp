@@ -29,7 +29,7 @@ struct Proposer {
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
     const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
     int budget = kSharedBytesLimit, wanted = steps <= 8 ? 4 : kMaxStages;
-    config.prefetch_steps = problem.m > variant.tile_m || steps <= 8 ? 1 : steps > 48 ? 8 : 4;
+    config.prefetch_steps = problem.m > variant.tile_m || steps <= 8 ? 2 : steps > 48 ? 8 : 4;
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;

@@ -54,10 +54,10 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     product(const __grid_constant__ Params params) {
   constexpr Variant kVariant = V::variant();
   constexpr int kConsumerWarps = kVariant.consumer_threads() / 32;
-  // Producers hand their registers to the consumers, unless those are small enough without.
-  constexpr bool kMovesRegisters = kVariant.resident_blocks() < 3;
+  // Producers hand the registers that they do not need to the consumers.
+  constexpr int kRegisters = 65536 / kVariant.resident_blocks() / kVariant.threads() / 8 * 8;
   constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled ? 56 : 40;
-  constexpr int kConsumerRegisters = kConsumerWarps == 8 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
+  constexpr int kConsumerRegisters = kRegisters + (kRegisters - kProducerRegisters) * 4 / kConsumerWarps;
 
   ptx::let_next_kernel_start();
   const Block block(params);
@@ -65,13 +65,14 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   if (warp == kConsumerWarps + 1 && ptx::elect_one())
     ptx::prefetch_map(params.maps[kWeightMap]), ptx::prefetch_map(params.maps[kTokenMap]);
   if (warp == kConsumerWarps) init_barriers<V>(block);
+  if (warp == kConsumerWarps + 2) prefetch_weights<V>(block);
   const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps>(params, warp) : 0;
   if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
   __syncthreads();
   if (!kVariant.skinny() && block.paired()) ptx::cluster_arrive(), ptx::cluster_wait();
 
   if (warp >= kConsumerWarps) {
-    if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<kProducerRegisters>();
     const bool splits_k = kVariant.skinny() && params.schedule.splits > 1;
     if (splits_k) ptx::cluster_arrive();
     produce<V>(block, static_cast<Producer>(warp - kConsumerWarps));
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     // A warp that exits after arriving is counted twice, so producers stay for both of the epilogue's barriers.
     if (splits_k) ptx::cluster_wait(), ptx::cluster_arrive(), ptx::cluster_wait();
   } else {
-    if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters>();
     ptx::keep(touched, block.exchange_barrier() - 8);
     consume<V>(block);
   }

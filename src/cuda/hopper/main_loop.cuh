@@ -36,7 +36,9 @@ class MainLoop {
 
   /// `total` starts at zero.
   __device__ __forceinline__ void run(Accumulators& total) {
-    if constexpr (kChained)
+    if constexpr (kChained && kWidens)
+      widen_and_chain(total);
+    else if constexpr (kChained)
       chain(total);
     else if constexpr (kWidens)
       widen_and_promote(total);
@@ -200,26 +202,48 @@ class MainLoop {
   __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], int slot, int half) const {
     const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
     const SharedAddress start =
-        block_.base + slot * block_.params.shared.stage_bytes + row * kRowBytes + lane_index() % 4 * 2;
+        block_.base + slot * block_.params.shared.stage_bytes + row * kRowBytes + row % 8 * 16 + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const int swizzled = (4 * half + i / 4) ^ row % 8;
-      const SharedAddress address = start + swizzled * 16 + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;
+      const SharedAddress address =
+          (start ^ (4 * half + i / 4) * 16) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
       pairs[i] = widen_pair<kRowType, kColumnType>(*ptx::shared_pointer<std::uint16_t>(address));
     }
   }
 
   __device__ __forceinline__ void multiply_widened(Partial& partial, std::uint32_t (&pairs)[16], const Stage& stage,
-                                                   int half) const {
+                                                   int half, bool accumulate) const {
     const auto columns = stage.columns + half * kColumns * kRowBytes;
     ptx::pin(pairs);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma<kColumnType>(partial, pairs + 4 * i, columns + 32 * i, half > 0 || i > 0);
+    for (int i = 0; i < 4; ++i) ptx::wgmma<kColumnType>(partial, pairs + 4 * i, columns + 32 * i, accumulate || i > 0);
     ptx::wgmma_commit();
   }
 
   /// Each half of a step is widened while the half before it is multiplied.
+  __device__ __forceinline__ void widen_and_chain(Accumulators& total) {
+    std::uint32_t halves[2][16];
+    ptx::pin(total);
+    int previous = -1, left = block_.steps;
+#pragma unroll 1
+    do {
+      const Stage stage = next_stage();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        widen(halves[half], stage.slot, half);
+        multiply_widened(total, halves[half], stage, half, true);
+        ptx::wgmma_wait<1>();
+        if (half == 0 && previous >= 0) release(previous);
+      }
+      previous = stage.slot;
+    } while (--left > 0);
+    ptx::wgmma_wait<0>();
+    ptx::pin(total);
+    release(previous);
+  }
+
+  /// The same, but each step's sum is scaled and added to fp32.
   __device__ __forceinline__ void widen_and_promote(Accumulators& total) {
     std::uint32_t first_half[16], second_half[16];
     Stage stage = next_stage();
@@ -230,16 +254,13 @@ class MainLoop {
       const int slot = stage.slot;
       Partial partial;
       ptx::pin(partial);
-      multiply_widened(partial, first_half, stage, 0);
+      multiply_widened(partial, first_half, stage, 0, false);
       widen(second_half, slot, 1);
-      multiply_widened(partial, second_half, stage, 1);
+      multiply_widened(partial, second_half, stage, 1, true);
       const Factors scales = factors(slot);
       if (left > 1) stage = next_stage();
       ptx::wgmma_wait<1>();
       widen(first_half, stage.slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
-      // A wait that passes at once ends the compiler's basic block, or it would widen only after the wgmmas have ended.
-      ptx::pin(first_half);
-      ring_.wait_for_last_again();
       finish<0>(total, partial, scales, slot);
     } while (--left > 0);
   }

@@ -31,10 +31,6 @@ class Ring {
   __device__ SharedAddress full() const { return barriers_ + slot_ * kSlotBytes; }
   __device__ SharedAddress empty() const { return full() + kEmpty; }
   __device__ void wait_until_full() const { ptx::wait(full(), parity_); }
-  /// For the slot before this one, which the caller still holds.
-  __device__ void wait_for_last_again() const {
-    ptx::wait(barriers_ + ((slot_ ? slot_ : slots_) - 1) * kSlotBytes, parity_ ^ (slot_ == 0));
-  }
   /// Passes at once on the first lap.
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity_ ^ 1); }
   __device__ void advance() {

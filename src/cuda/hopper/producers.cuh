@@ -23,6 +23,27 @@ struct BoxAt {
   int offset;
 };
 
+/// Sends the first steps of the block's weights to L2, so that memory is busy while the block sets itself up and the
+/// previous kernel ends. L2 is coherent, so this needs no promise. One warp calls it.
+template <class V>
+__device__ __forceinline__ void prefetch_weights(const Block& block) {
+  const Params& params = block.params;
+  const Source& source = params.weights;
+  const Tile tile = params.schedule.tile(blockIdx.y, block.rank);
+  if (tile.row > 0) return;  // the first row of tiles does it for all
+  // Promised weights go straight to the stages, and this takes the steps after those.
+  const int begin = params.problem.constant_b ? params.shared.stages : 0,
+            end = min(begin + params.prefetch_steps, block.steps);
+#pragma unroll 1
+  for (int i = 0; i < source.boxes; ++i) {
+    const BoxAt box(params, params.maps[i && params.problem.gated() ? kUpMap : kWeightMap], source.box[i], tile.batch,
+                    tile.col);
+#pragma unroll 1
+    for (int step = begin; step < end; ++step)
+      if (ptx::elect_one()) ptx::prefetch_box(box.map, box.at((block.first_step + step) * V::variant().step_k()));
+  }
+}
+
 /// One warp streams the weights, and another the tokens. A narrow tile's step lasts only some 200 cycles, so the loop
 /// is kept free of choices, and the whole warp runs it, which keeps it in the uniform registers that TMA reads.
 template <class V, bool Weights>
@@ -45,15 +66,6 @@ __device__ __forceinline__ void load_operand(const Block& block) {
     const BoxAt first(params, only_second ? second_map : first_map, source.box[only_second], tile.batch, row);
     const BoxAt second(params, second_map, source.box[1], tile.batch, row);
     if (item == blockIdx.y) {
-      if (Weights && tile.row < params.schedule.tile_m * (multicast ? 2 : 1)) {
-        const int begin = constant ? params.shared.stages : 0, end = min(begin + params.prefetch_steps, block.steps);
-#pragma unroll 1
-        for (int k = first_k + begin * kStepK; k < first_k + end * kStepK; k += kStepK) {
-          if (!ptx::elect_one()) continue;
-          ptx::prefetch_box(first.map, first.at(k));
-          if (both) ptx::prefetch_box(second.map, second.at(k));
-        }
-      }
       if (last) ptx::prefetch_map(first_map);
       if (!constant) ptx::wait_for_previous_kernel();
     }
@@ -175,12 +187,39 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
   });
 }
 
-__device__ __forceinline__ void stage_scale(SharedAddress to, const Problem& problem, const ScaleGrid& scale,
-                                            int batch_index, int row) {
-  if (scale.present)
-    ptx::copy_word_async(to, scale.row(problem.batch, batch_index, row));
-  else
-    *ptx::shared_pointer<float>(to) = scale.value;
+/// A tile's share of a vector. Entries past `last` repeat it.
+struct Span {
+  int first, count, last;
+};
+
+__device__ __forceinline__ void stage_scales(SharedAddress to, const ScaleGrid& scale, const Batch& batch,
+                                             int batch_index, Span rows) {
+  if (!scale.present) {
+    for (int i = lane_index(); i < rows.count; i += 32) ptx::shared_pointer<float>(to)[i] = scale.value;
+    return;
+  }
+  const float* entry = scale.entry(batch, batch_index);
+#pragma unroll 4
+  for (int i = lane_index(); i < rows.count; i += 32)
+    ptx::copy_word_async(to + 4 * i, entry + scale.row_offset(min(rows.first + i, rows.last)));
+}
+
+/// Up to 128 columns, whose loads are in flight together.
+__device__ __forceinline__ void stage_bias(SharedAddress to, const Matrix& bias, const Batch& batch, int batch_index,
+                                           Span cols) {
+  constexpr int kEach = 4;
+  float values[kEach]{};
+  if (bias.present)
+    with_wide_type(bias.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      const auto* entry = reinterpret_cast<const Bits<kType>*>(bias.address(batch, batch_index));
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = decode<kType>(entry[min(cols.first + 32 * i + lane_index(), cols.last) * bias.col_stride]);
+    });
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    if (32 * i + lane_index() < cols.count) ptx::shared_pointer<float>(to)[32 * i + lane_index()] = values[i];
 }
 
 __device__ __forceinline__ void prefetch_addend(const Params& params, const Tile& tile) {
@@ -196,6 +235,7 @@ __device__ __forceinline__ void prefetch_addend(const Params& params, const Tile
 }
 
 /// Does the epilogue's address arithmetic and global reads while the tile's products run.
+template <class V>
 __device__ __forceinline__ void load_headers(const Block& block) {
   const Params& params = block.params;
   const Problem& problem = params.problem;
@@ -215,31 +255,22 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     }
     ptx::wait_for_previous_kernel();
     ring.wait_until_empty();
-    if (shared.token_scales) {
+    if constexpr (!V::variant().scales_steps())
+      stage_scales(header + shared.token_scales, problem.scale_a, problem.batch, tile.batch,
+                   {tile.row, min(params.schedule.tile_m, problem.m - tile.row), problem.m - 1});
+    const Span cols{tile.col, params.schedule.tile_n, problem.n - 1};
 #pragma unroll 1
-      for (int i = lane; i < params.weight_rows; i += 32) {
-        const WeightRow at(params, tile, i);
-        stage_scale(header + shared.weight_scales + 4 * i, problem, problem.weights[at.side].scale, tile.batch, at.row);
-      }
+    for (int side = 0; side < problem.projections(); ++side) {
+      const Projection& weight = problem.weights[side];
+      const SharedAddress vectors = header + 4 * side * cols.count;
+      if constexpr (!V::variant().scales_steps())
+        stage_scales(vectors + shared.weight_scales, weight.scale, problem.batch, tile.batch, cols);
 #pragma unroll 1
-      for (int i = lane; i < min(params.schedule.tile_m, problem.m - tile.row); i += 32)
-        stage_scale(header + shared.token_scales + 4 * i, problem, problem.scale_a, tile.batch, tile.row + i);
+      for (int done = 0; shared.bias && done < cols.count; done += 128)
+        stage_bias(vectors + shared.bias + 4 * done, weight.bias, problem.batch, tile.batch,
+                   {cols.first + done, cols.count - done, cols.last});
     }
     ptx::arrive_after_copies(ring.full());
-    if (shared.bias) {
-      const auto bias_of = [&](int i) -> const Matrix& {
-        return problem.weights[WeightRow(params, tile, i).side].bias;
-      };
-      // The second loop waits for each load in turn, so let them all miss together first.
-#pragma unroll 1
-      for (int i = lane; i < params.weight_rows; i += 32)
-        if (bias_of(i).present)
-          ptx::prefetch_to_l2(bias_of(i).address(problem.batch, tile.batch, 0, WeightRow(params, tile, i).row));
-#pragma unroll 1
-      for (int i = lane; i < params.weight_rows; i += 32)
-        ptx::shared_pointer<float>(header + shared.bias)[i] =
-            vector_element(bias_of(i), problem.batch, tile.batch, WeightRow(params, tile, i).row);
-    }
     if (lane == 0)
       *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile,
                                                   problem.batch.offset(tile.batch, params.out_batch_steps)};
@@ -256,7 +287,7 @@ __device__ __forceinline__ void produce(const Block& block, Producer role) {
   } else if (role == Producer::tokens) {
     load_operand<V, false>(block);
   } else if (role == Producer::headers) {
-    load_headers(block);
+    load_headers<V>(block);
   } else if constexpr (V::variant().scales_steps()) {
     load_step_scales<V>(block);
   }

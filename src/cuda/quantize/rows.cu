@@ -24,39 +24,84 @@ struct Span {
   int k;
 };
 
-/// Calls `combine(held value, loaded value)` for each element.
-template <class Combine>
-__device__ __forceinline__ void load(Held& held, const Matrix& matrix, const char* row, Span span, Combine combine) {
-  with_wide_type(matrix.dtype, [&](auto type) {
-    constexpr DType kType = decltype(type)::value;
-    Packet<kType, kRun> packets[kHeldRuns]{};
+template <DType Type, class Combine>
+__device__ __forceinline__ void combine_runs(Held& held, const Packet<Type, kRun> (&packets)[kHeldRuns], Span span,
+                                             Combine combine) {
 #pragma unroll
-    for (int run = 0; run < kHeldRuns; ++run)
-      if (span.count(run) > 0)
-        packets[run] = Packet<kType, kRun>::load(row + span.col(run) * matrix.col_stride * size_of(kType),
-                                                 matrix.col_stride, span.count(run));
+  for (int run = 0; run < kHeldRuns; ++run) {
+    if (run > 0 && !span.live(run)) break;
 #pragma unroll
-    for (int run = 0; run < kHeldRuns; ++run) {
-      if (run > 0 && !span.live(run)) break;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) combine(held[run][i], decode<kType>(packets[run].bits(i)));
-    }
-  });
+    for (int i = 0; i < kRun; ++i) combine(held[run][i], decode<Type>(packets[run].bits(i)));
+  }
 }
 
-/// Stores the held values, and leaves them rounded as they were stored.
-__device__ __forceinline__ void store_residual(Held& held, const Matrix& matrix, char* row, Span span) {
-  with_wide_type(matrix.dtype, [&](auto type) {
-    constexpr DType kType = decltype(type)::value;
+/// A span of a row of any type, stride and alignment. It is read when it is used.
+class AnySpan {
+ public:
+  __device__ AnySpan(const Matrix& matrix, char* row, Span span, bool = true)
+      : matrix_(matrix), row_(row), span_(span) {}
+
+  /// Calls `combine(held value, own value)` for each element.
+  template <class Combine>
+  __device__ __forceinline__ void into(Held& held, Combine combine) const {
+    with_wide_type(matrix_.dtype, [&](auto type) {
+      Packet<decltype(type)::value, kRun> packets[kHeldRuns]{};
 #pragma unroll
-    for (int run = 0; run < kHeldRuns; ++run) {
-      if (span.count(run) <= 0) break;
-      const auto packet = Packet<kType, kRun>::of(held[run]);
-      packet.store(row + span.col(run) * matrix.col_stride * size_of(kType), matrix.col_stride, span.count(run));
+      for (int run = 0; run < kHeldRuns; ++run)
+        if (span_.count(run) > 0) packets[run] = packets->load(at(run), matrix_.col_stride, span_.count(run));
+      combine_runs(held, packets, span_, combine);
+    });
+  }
+
+  /// Stores the held values, and leaves them rounded as they were stored.
+  __device__ __forceinline__ void store(Held& held) const {
+    with_wide_type(matrix_.dtype, [&](auto type) {
+#pragma unroll
+      for (int run = 0; run < kHeldRuns && span_.count(run) > 0; ++run) {
+        const auto packet = Packet<decltype(type)::value, kRun>::of(held[run]);
+        packet.store(at(run), matrix_.col_stride, span_.count(run));
+        packet.widen(held[run]);
+      }
+    });
+  }
+
+ private:
+  __device__ char* at(int run) const { return row_ + span_.col(run) * matrix_.col_stride * size_of(matrix_.dtype); }
+
+  const Matrix& matrix_;
+  char* row_;
+  Span span_;
+};
+
+/// The same for whole, aligned runs of bf16, which are read at once so that several spans' latencies overlap.
+class UsualSpan {
+ public:
+  __device__ UsualSpan(const Matrix&, char* row, Span span, bool present = true)
+      : row_(reinterpret_cast<Runs*>(row) + threadIdx.x), span_(span) {
+#pragma unroll
+    for (int run = 0; run < kHeldRuns; ++run)
+      if (present && span.count(run) > 0) packets_[run] = row_[run * blockDim.x];
+  }
+
+  template <class Combine>
+  __device__ __forceinline__ void into(Held& held, Combine combine) const {
+    combine_runs(held, packets_, span_, combine);
+  }
+
+  __device__ __forceinline__ void store(Held& held) const {
+#pragma unroll
+    for (int run = 0; run < kHeldRuns && span_.count(run) > 0; ++run) {
+      const auto packet = Runs::of(held[run]);
+      row_[run * blockDim.x] = packet;
       packet.widen(held[run]);
     }
-  });
-}
+  }
+
+ private:
+  using Runs = Packet<DType::bf16, kRun>;
+  Runs *row_, packets_[kHeldRuns]{};
+  Span span_;
+};
 
 __device__ float warp_sum(float value) {
 #pragma unroll
@@ -76,20 +121,23 @@ __device__ __forceinline__ void reduce_in_block(float& amax, float& squares) {
   if (Norm) squares = warp_sum(other.y);
 }
 
-template <bool Norm>
-__global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(const __grid_constant__ Cast cast) {
+/// `Usual` is bf16 to e4m3 with row scales, in one span. Between two products this kernel's time is its latency, which
+/// cold instructions add to, and its registers must fit beside theirs.
+template <bool Norm, bool Usual>
+__global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(const __grid_constant__ Cast cast) {
+  using Source = std::conditional_t<Usual, UsualSpan, AnySpan>;
   const auto assign = [](float& held, float loaded) { held = loaded; };
   const auto multiply = [](float& held, float loaded) { held *= loaded; };
   const int span_length = blockDim.x * kHeldRuns * kRun;
   const bool has_residual = Norm && cast.residual.present;
-  const bool by_row = !Norm || (cast.computes_scale && cast.scaling == Scaling::row);
+  const bool by_row = Usual || !Norm || (cast.computes_scale && cast.scaling == Scaling::row);
   ptx::let_next_kernel_start();
-  if (Norm && threadIdx.x * 32 < cast.k)
+  if (Norm && threadIdx.x * 32 < cast.k && blockIdx.x == 0)
     ptx::prefetch_to_l2(cast.norm_weight.address(cast.batch, 0, 0, threadIdx.x * 32));
 
   for (std::int64_t index = blockIdx.x; index < std::int64_t{cast.m} * cast.batch.count; index += gridDim.x) {
     const int batch = cast.batch.rank ? index / cast.m : 0, row = index - std::int64_t{batch} * cast.m;
-    const char* x = cast.x.address(cast.batch, batch, row);
+    char* x = cast.x.address(cast.batch, batch, row);
     char* residual = Norm ? cast.residual.address(cast.batch, batch, row) : nullptr;
     char* out = cast.out.address(cast.batch, batch, row);
     float* scales = cast.scale.row(cast.batch, batch, row);
@@ -100,19 +148,22 @@ __global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(co
     Held held{};
     float amax = 0, squares = 0;
     for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
-      load(held, cast.x, x, span, assign);
+      const Source values(cast.x, x, span), sums(cast.residual, residual, span, has_residual),
+          weights(cast.norm_weight, cast.norm_weight.data, span, Norm);
+      values.into(held, assign);
       if (has_residual) {
-        load(held, cast.residual, residual, span, [](float& sum, float loaded) { sum += loaded; });
-        store_residual(held, cast.residual, residual, span);
+        sums.into(held, [](float& sum, float loaded) { sum += loaded; });
+        sums.store(held);
       }
       if (Norm)
-        load(held, cast.norm_weight, cast.norm_weight.data, span, [&](float& value, float weight) {
+        weights.into(held, [&](float& value, float weight) {
           squares += value * value;
           value *= weight;
         });
 #pragma unroll
       for (int run = 0; run < kHeldRuns; ++run)
         if (span.live(run)) amax = fmaxf(amax, amax_of(held[run]));
+      if (Usual) break;
     }
     reduce_in_block<Norm>(amax, squares);
     const float inverse_rms = Norm ? rsqrtf(squares / cast.k + cast.eps) : 1;
@@ -120,9 +171,9 @@ __global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(co
     if (by_row && threadIdx.x == 0) *scales = scale;
 
     for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
-      if (cast.k > span_length) {
-        load(held, has_residual ? cast.residual : cast.x, has_residual ? residual : x, span, assign);
-        if (Norm) load(held, cast.norm_weight, cast.norm_weight.data, span, multiply);
+      if (!Usual && cast.k > span_length) {
+        AnySpan(has_residual ? cast.residual : cast.x, has_residual ? residual : x, span).into(held, assign);
+        if (Norm) AnySpan(cast.norm_weight, cast.norm_weight.data, span).into(held, multiply);
       }
       const auto store = [&](auto type) {
         constexpr DType kOut = decltype(type)::value;
@@ -130,7 +181,7 @@ __global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(co
 #pragma unroll
         for (int run = 0; run < kHeldRuns; ++run) {
           if (!span.live(run)) break;
-          const int count = span.count(run);
+          const int count = Usual && span.count(run) > 0 ? kRun : span.count(run);
 #pragma unroll
           for (float& value : held[run]) value *= inverse_rms;
           if (!by_row && cast.scale.present) {
@@ -147,7 +198,10 @@ __global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(co
                           cast.out.col_stride, count);
         }
       };
-      if (Norm && cast.out.dtype == DType::fp32)
+      if constexpr (Usual) {
+        store(TypeTag<DType::e4m3>{});
+        break;
+      } else if (Norm && cast.out.dtype == DType::fp32)
         store(TypeTag<DType::fp32>{});
       else
         with_8_bit_type(cast.out.dtype, store);
@@ -155,16 +209,29 @@ __global__ void __launch_bounds__(kMaxThreads, Norm ? 1 : 2) quantize_by_rows(co
   }
 }
 
+bool is_usual(const Cast& cast) {
+  const auto whole_runs = [](const Matrix& matrix) {
+    const auto aligned = [](std::int64_t stride) { return stride % kRun == 0; };
+    return !matrix.present || (matrix.dtype == DType::bf16 && matrix.col_stride == 1 && aligned(matrix.row_stride) &&
+                               reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
+                               std::all_of(matrix.batch_strides, matrix.batch_strides + kMaxBatchRank, aligned));
+  };
+  return cast.computes_scale && cast.scaling == Scaling::row && cast.out.dtype == DType::e4m3 && cast.k % kRun == 0 &&
+         cast.k <= kMaxThreads * kHeldRuns * kRun && whole_runs(cast.x) && whole_runs(cast.residual) &&
+         whole_runs(cast.norm_weight);
+}
+
 }  // namespace
 
 void quantize_rows(const Cast& cast, const Context& context) {
   // Many rows want the most bytes in flight for each thread; a few want the least work for each.
   const std::int64_t rows = std::int64_t{cast.m} * cast.batch.count;
-  const int runs_each = rows > context.device.multiprocessors ? kHeldRuns : 2;
+  const int runs_each = rows > context.device.multiprocessors || cast.k > 4096 ? kHeldRuns : 2;
   const int threads = std::clamp(round_up(ceil_div(cast.k, kRun * runs_each), 32), 32, kMaxThreads);
-  launch_kernel(
-      reinterpret_cast<const void*>(cast.norm_weight.present ? quantize_by_rows<true> : quantize_by_rows<false>),
-      {.blocks = blocks_for(rows), .threads = threads}, &cast, context);
+  constexpr void (*kKernels[2][2])(Cast){{quantize_by_rows<false, false>, quantize_by_rows<false, true>},
+                                         {quantize_by_rows<true, false>, quantize_by_rows<true, true>}};
+  launch_kernel(reinterpret_cast<const void*>(kKernels[cast.norm_weight.present][is_usual(cast)]),
+                {.blocks = blocks_for(rows), .threads = threads}, &cast, context);
 }
 
 }  // namespace gemm8::detail::cuda

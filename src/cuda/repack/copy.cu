@@ -49,23 +49,28 @@ __global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Job 
     if (left <= 0) return;
     const char* from = copy.from.address(copy.batch, batch, first_row + std::int64_t{row}) + byte;
     char* to = copy.to.address(copy.batch, batch, first_row + std::int64_t{row}) + byte;
-    uint4 vectors[4];
+    const std::int64_t pitch = copy.from.row_stride * size;
+    const auto skew_of = [&](int i) {
+      return static_cast<int>(reinterpret_cast<std::uintptr_t>(from + i * pitch) % 4);
+    };
+    // Whether the aligned words around this thread's bytes lie within the row.
+    const auto inside = [&](int i) { return skew_of(i) == 0 ? left >= 16 : byte > 0 && left >= 20; };
+    std::uint32_t words[4][5]{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i, from += copy.from.row_stride * size) {
-      if (i >= rows) break;
-      const int skew = reinterpret_cast<std::uintptr_t>(from) % 4;
-      if (skew == 0 ? left >= 16 : byte > 0 && left >= 20) {  // the aligned words lie within the row
-        const auto* words = reinterpret_cast<const std::uint32_t*>(from - skew);
-        const std::uint32_t last = skew ? words[4] : 0;
-        vectors[i] = {__funnelshift_r(words[0], words[1], 8 * skew), __funnelshift_r(words[1], words[2], 8 * skew),
-                      __funnelshift_r(words[2], words[3], 8 * skew), __funnelshift_r(words[3], last, 8 * skew)};
-      } else {
-        vectors[i] = bits_as<uint4>(Packet<DType::int8, 16>::load(from, 1, left < 16 ? left : 16));
-      }
+    for (int i = 0; i < 4; ++i)
+#pragma unroll
+      for (int word = 0; word < 5; ++word)
+        if (i < rows && inside(i) && (word < 4 || skew_of(i) != 0))
+          words[i][word] = reinterpret_cast<const std::uint32_t*>(from + i * pitch - skew_of(i))[word];
+#pragma unroll
+    for (int i = 0; i < 4 && i < rows; ++i) {
+      Packet<DType::int8, 16> bytes;
+#pragma unroll
+      for (int word = 0; word < 4; ++word)
+        bytes.words[word] = __funnelshift_r(words[i][word], words[i][word + 1], 8 * skew_of(i));
+      if (!inside(i)) bytes = bytes.load(from + i * pitch, 1, left < 16 ? left : 16);
+      *reinterpret_cast<decltype(bytes)*>(to + i * copy.to.row_stride * size) = bytes;
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i, to += copy.to.row_stride * size)
-      if (i < rows) *reinterpret_cast<uint4*>(to) = vectors[i];
   });
 }
 

@@ -106,6 +106,7 @@ def make(name, device, m=5):
             hidden_scale=number(0.02),
             up_bias=vector(HIDDEN),
         ),
+        "mlp_groups": lambda: mlp(weight(2 * HIDDEN, K, device), input_scaling="group"),
         "mlp_int8": lambda: mlp(weight(2 * HIDDEN, K, device, dtype=INT8), INT8, down_bias=vector(N)),
     }
     return list(makers) if name is None else makers[name]()

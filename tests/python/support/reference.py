@@ -95,10 +95,10 @@ class Expected:
     def requantized(self, dtype, scale):
         return self.scaled(1 / scale).stored_as(dtype).scaled(scale)
 
-    def requantized_by_groups(self):
+    def requantized_by(self, scaling):
         """The scales come from the computed values, so the binades' edges are unknown and nothing saturates."""
         reach = self.value.abs() + self.worst + self.rounding
-        scale = each_scale(dynamic_scale(reach, "group", E4M3), reach.shape)
+        scale = each_scale(dynamic_scale(reach, scaling, E4M3), reach.shape)
         info = torch.finfo(E4M3)
         half_unit = torch.maximum(reach, scale * info.smallest_normal) * (info.eps / 2)
         return replace(self, rounding=self.rounding + half_unit)
