@@ -69,7 +69,7 @@ std::int64_t operand_pitch(std::int64_t k, DType dtype) {
 
 std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
   const std::size_t offset = bytes_;
-  bytes_ += round_up(bytes, kVectorBytes);
+  bytes_ += round_up(bytes, kLineBytes);
   return offset;
 }
 

@@ -1,6 +1,7 @@
 """Every kernel on tiny problems whose tensors end where their memory does. In one process:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name regex=gemm8 pytest -m sanitizer -k cuda
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name regex=gemm8 \\
+    pytest tests/python/test_sanitizer.py -k cuda
 
 Without the allocator's cache each tensor is an allocation of its own, so the sanitizer sees a read past its end.
 """

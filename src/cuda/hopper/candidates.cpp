@@ -9,7 +9,7 @@
 namespace gemm8::detail::hopper {
 namespace {
 
-constexpr int kPrefetchBytes = 4 << 20;  // about what memory delivers between two kernels
+constexpr int kPrefetchBytes = 8 << 20;  // about what memory delivers while one kernel ends and the next starts
 // Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones, unless
 // they can start while the previous kernel runs.
 constexpr int kBytesInFlight = 9 << 20, kEarlyBytesInFlight = 14 << 20;
@@ -29,13 +29,14 @@ struct Proposer {
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
     const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
     int budget = kSharedBytesLimit, wanted = steps <= 8 ? 4 : kMaxStages;
-    config.prefetch_steps = problem.m > variant.tile_m || steps <= 8 ? 2 : steps > 48 ? 8 : 4;
+    config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / variant.parts();
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
       wanted =
           std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
-      config.prefetch_steps = std::clamp(std::min(kPrefetchBytes / step_bytes, steps / 8), 1, 4);
+      config.prefetch_steps =
+          variant.widens() || problem.constant_b ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
     config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
@@ -64,7 +65,7 @@ struct Proposer {
       Config config{.kernel = name, .tile_n = rows};
       const std::int64_t tiles = Items(variant, problem, config).count;
       if (std::exchange(last_tiles, tiles) == tiles) continue;
-      for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1) * device.multiprocessors; ++each)
+      for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)
         offer(config, each);
       for (const int splits : {2, 3, 4, 6, 8}) {
         config.splits = splits;

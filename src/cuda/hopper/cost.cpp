@@ -28,9 +28,9 @@ struct Launch {
         token_rows(variant.widens() ? 2 * tokens : tokens) {}
 
   double memory() const {
-    constexpr double kMemoryMBPerUs = 2.93, kL2MBPerUs = 14.3, kL2WeightCost = 0.884;
-    constexpr double kSharedWeightsSave = 0.393, kSharedTokensSave = 0.252;
-    constexpr double kRereadCost = 0.127;  // of weights that several clusters load
+    constexpr double kMemoryMBPerUs = 3.28, kL2MBPerUs = 14.6, kL2WeightCost = 1.07;
+    constexpr double kSharedWeightsSave = 0.121, kSharedTokensSave = 0.116;
+    constexpr double kRereadCost = 0.11;  // of weights that several clusters load
     const double m = problem.m, n = problem.n, k = problem.k;
     const double bytes =
         problem.batch.count * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
@@ -44,11 +44,11 @@ struct Launch {
   }
 
   double wide() const {
-    constexpr double kWideStart = 1.94, kPairStart = 0.951, kDrainPerColumn = 0.00562;
-    constexpr double kWideStep = 0.0265, kHalvesStep = 0.0204, kWideStepPerColumn = 0.00189,
-                     kScalingPerColumn = 0.000683;
-    constexpr double kWideTile = 1.24, kWideTilePerColumn = 0.00102;
-    constexpr double kPowerSlowdown = 0.187;  // with every multiprocessor busy, the clock falls
+    constexpr double kWideStart = 1.73, kPairStart = 0.395, kDrainPerColumn = 0.00606;
+    constexpr double kWideStep = 0.0286, kHalvesStep = 0.0308, kWideStepPerColumn = 0.00177,
+                     kScalingPerColumn = 0.000501;
+    constexpr double kWideTile = 1.15, kWideTilePerColumn = 0.000804;
+    constexpr double kPowerSlowdown = 0.23;  // with every multiprocessor busy, the clock falls
     const double width = variant.tile_n, busy = std::min(1.0, all_tiles / tiles / multiprocessors);
     const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
     const double step = (kWideStep + (variant.parts() > 1 && variant.sum != Sum::chained ? kHalvesStep : 0) +
@@ -59,16 +59,16 @@ struct Launch {
   }
 
   double skinny() const {
-    constexpr double kSkinnyStart = 2.73, kDrainPerRow = 0.000369, kRampSteps = 1.36;
-    constexpr double kLoneStart = 1.09;  // a block that fills its multiprocessor cannot start beside the last kernel's
-    constexpr double kStepLatency = 0.00689, kStepLatencyPerToken = 0.00209, kWideningLatency = 0.177;
-    constexpr double kStepWork = 0.064, kWideningWork = 0.0679, kScalingPerToken = 0.00101, kLoadPerRow = 0.000917;
-    constexpr double kSkinnyTile = 0.682, kSkinnyTilePerToken = 0.0256, kEpilogueNotHidden = 0.543;
-    constexpr double kExchange = 0.0962, kExchangePerToken = 0.00349;
-    constexpr double kClusterWaste = 0.0153, kSecondWave = 0.279;  // a cluster must fit in one GPC
-    constexpr double kDoublingUp = 0.226;   // blocks placed while the last kernel runs spread unevenly
-    constexpr double kStaggerGain = 0.564;  // many small blocks end at different times, which keeps memory busy
-    constexpr double kEarlyWeightsGain = 0.51;
+    constexpr double kSkinnyStart = 2.68, kRampSteps = 0.000132;
+    constexpr double kLoneStart = 1.23;  // a block that fills its multiprocessor cannot start beside the last kernel's
+    constexpr double kStepLatency = 0.00858, kStepLatencyPerToken = 0.00208, kWideningLatency = 0.275;
+    constexpr double kStepWork = 0.0603, kWideningWork = 0.147, kScalingPerToken = 0.00138, kLoadPerRow = 0.00136;
+    constexpr double kSkinnyTile = 0.88, kSkinnyTilePerToken = 0.0123, kEpilogueNotHidden = 0.296;
+    constexpr double kExchange = 0.037, kExchangePerToken = 0.00321;
+    constexpr double kClusterWaste = 0.0155, kSecondWave = 0.28;  // a cluster must fit in one GPC
+    constexpr double kDoublingUp = 0.224;  // blocks placed while the last kernel runs spread unevenly
+    constexpr double kStaggerGain = 0.5;   // many small blocks end at different times, which keeps memory busy
+    constexpr double kEarlyWeightsGain = 0.453;
 
     const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
     const double fill =
@@ -85,8 +85,8 @@ struct Launch {
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + kEpilogueNotHidden * epilogue));
 
-    double time = kSkinnyStart + kDrainPerRow * config.tile_n + kRampSteps * latency +
-                  slower(busiest, memory()) * (fill > resident ? 1 + kSecondWave : 1);
+    double time =
+        kSkinnyStart + kRampSteps * latency + slower(busiest, memory()) * (fill > resident ? 1 + kSecondWave : 1);
     if (resident == 1) time += kLoneStart;
     if (config.splits > 1) time += kExchange + kExchangePerToken * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident) time -= kStaggerGain;
