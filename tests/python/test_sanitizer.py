@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 import gemm8
+from gemm8 import _inspect
 from support import reference
 from support.compare import assert_quantized, assert_within
 from support.formats import BF16, E4M3, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
@@ -19,6 +20,8 @@ from support.tensors import LAYOUTS, normal, place, real, weight
 from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, runs
 
 pytestmark = pytest.mark.sanitizer
+
+SHARES = 12  # of the kernel table, so that several processes can take it
 
 BARE = {name: replace(layout, guard_bytes=0) for name, layout in LAYOUTS.items()}
 
@@ -30,7 +33,8 @@ def bare_case(m, layout="aligned", **options):
 
 
 @pytest.mark.slow
-def test_every_kernel(device, kernel_prefix):
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_kernel(device, kernel_prefix, share):
     cases = [
         bare_case(m, types=types, scalings=scalings, activation=activation)
         for types in OPERAND_PAIRS
@@ -39,8 +43,9 @@ def test_every_kernel(device, kernel_prefix):
         for m in (261, 100, 61, 30, 13, 3)
     ]
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
-    check_runs(chosen, device)
     assert_table_reached(chosen, device, kernel_prefix)
+    names = sorted(_inspect.kernel_names(device))
+    check_runs([run for run in chosen if names.index(run.config.kernel) * SHARES // len(names) == share], device)
 
 
 @pytest.mark.parametrize("m", [5, 261])
