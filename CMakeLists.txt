@@ -18,6 +18,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/json.cmake)
 
 # The private headers, for the library's own parts, its tests and the Python module.
 add_library(gemm8_internal INTERFACE)
@@ -37,11 +38,14 @@ add_library(gemm8 SHARED
   src/plan/choose.cpp
   src/plan/plan.cpp
   src/plan/staging.cpp
-  src/plan/steps.cpp)
+  src/plan/steps.cpp
+  src/plan/tuning.cpp
+  src/plan/tuning_file.cpp)
 add_library(gemm8::gemm8 ALIAS gemm8)
 target_compile_features(gemm8 PUBLIC cxx_std_20)
 target_include_directories(gemm8 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(gemm8 PRIVATE gemm8_internal OpenMP::OpenMP_CXX)
+target_include_directories(gemm8 SYSTEM PRIVATE "${GEMM8_JSON_HEADERS}")
 # Selects on floats vectorise only if they cannot trap. No result changes.
 target_compile_options(gemm8 PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
 target_link_options(gemm8 PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -57,6 +57,13 @@ struct Matmul {
   /// queued work writes them. They then stream in while earlier kernels finish.
   bool constant_b = false;
   Backend backend = Backend::automatic;
+  /// bf16, with the shape of `out`. Receives the scaled product, before the bias. Not with a gated activation.
+  std::optional<MutableView> out_before_bias{};
+  bool round_before_bias = false;  ///< Rounds the scaled product to bf16, as a separate kernel for the bias would.
+  /// On Hopper, the share of K after which the next kernel may start. Negative: no dependent launch.
+  float overlap = 0;
+  /// On Hopper, the share of its first weights that a block sends to L2 early. Negative: the planner's choice.
+  float prefetch = -1;
 };
 
 /// x / sqrt(mean(x^2) + eps) * weight along the last axis, in fp32.
@@ -77,6 +84,25 @@ struct Quantize {
   bool power_of_two = false;            ///< Rounds a computed scale up.
   float amax_limit = std::numeric_limits<float>::infinity();
   std::optional<RmsNorm> norm{};  ///< Applied to `x` first.
+};
+
+/// Where a quantised matrix goes. It has no `scale` under a static one.
+struct QuantizedOutput {
+  MutableView data{};
+  std::optional<MutableView> scale{};
+};
+
+/// Quantises a matrix and its transpose together, for the two products that read it in training. Each gets the bytes
+/// and scales that `Quantize` would give it.
+struct QuantizeBothWays {
+  View x{};                                     ///< [M, K]
+  std::optional<QuantizedOutput> by_rows{};     ///< [M, K], e4m3 or e5m2
+  std::optional<QuantizedOutput> by_columns{};  ///< [K, M], of the same type
+  Scaling scaling = Scaling::row;
+  std::optional<Scale> static_scale{};  ///< A number or one fp32.
+  bool power_of_two = false;
+  std::optional<MutableView> amax{};         ///< Under a static scale: one fp32, raised to the largest finite |x|.
+  std::optional<MutableView> column_sums{};  ///< [K] fp32, added in a fixed order: a bias's gradient.
 };
 
 /// out = data * scale
@@ -117,6 +143,7 @@ class GEMM8_API Plan {
   /// On a GPU these queue the work and return: they never allocate device memory, synchronise or read from the device.
   void run(const Matmul& product, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Quantize& quantization, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const QuantizeBothWays& quantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Dequantize& dequantization, Workspace workspace = {}, Stream stream = {}) const;
 
  private:
@@ -126,6 +153,7 @@ class GEMM8_API Plan {
 /// These validate, or throw `Error`. Data pointers may still be null; they then count as aligned.
 GEMM8_API Plan plan(const Matmul& product);
 GEMM8_API Plan plan(const Quantize& quantization);
+GEMM8_API Plan plan(const QuantizeBothWays& quantization);
 GEMM8_API Plan plan(const Dequantize& dequantization);
 
 /// The shape that `product.out` must have. Looks only at the operands' shapes, the activation and `up`.

@@ -126,11 +126,14 @@ Output Call::allocate(DType dtype, const Dims& shape) {
   return allocate(dtype, shape, dense_strides(shape, shape.size()));
 }
 
-MutableView Call::allocate_operand(DType dtype, const Dims& shape) {
+Output Call::allocate_padded(DType dtype, const Dims& shape, std::int64_t pitch) {
   Dims padded = shape;
-  const int last = shape.size() - 1;
-  padded[last] = detail::operand_pitch(shape[last], dtype);
-  return allocate(dtype, shape, dense_strides(padded, shape.size())).view;
+  padded[shape.size() - 1] = pitch;
+  return allocate(dtype, shape, dense_strides(padded, shape.size()));
+}
+
+MutableView Call::allocate_operand(DType dtype, const Dims& shape) {
+  return allocate_padded(dtype, shape, detail::operand_pitch(shape[shape.size() - 1], dtype)).view;
 }
 
 Output Call::allocate_scale(const Dims& shape, Scaling scaling) {
@@ -147,6 +150,7 @@ void Call::prepare(Step& step) const {
     if (route_ == Route::traced) {
       std::visit([](const auto& operation) { detail::validate(operation); }, step.operation);
     } else if (const auto* product = std::get_if<Matmul>(&step.operation)) {
+      offer_to_tuner(*product);
       step.plan = plan_product(*product);
       if (&step != &steps_.front()) detail::validate_addresses(*product);  // the first step's run checks its own
     } else {

@@ -25,6 +25,8 @@ struct NeedsDispatcher : std::exception {};
 /// While this is set, it plans every product on this thread.
 std::optional<detail::Config>& forced_config();
 Plan plan_product(const Matmul& product);
+/// Lets the tuner of this thread, if there is one, time a product that the table does not know.
+void offer_to_tuner(const Matmul& product);
 
 inline MutableView writable(const View& view) {
   return {const_cast<void*>(view.data), view.dtype, view.device, view.shape, view.strides};
@@ -37,7 +39,7 @@ struct Output {
 
 class Call {
  public:
-  using Operation = std::variant<Matmul, Quantize, Dequantize>;
+  using Operation = std::variant<Matmul, Quantize, QuantizeBothWays, Dequantize>;
 
   explicit Call(Route route) : route_(route) {}
 
@@ -53,6 +55,8 @@ class Call {
 
   /// A contiguous tensor that lives at least as long as the call.
   Output allocate(DType dtype, const Dims& shape);
+  /// The same, but with `pitch` elements from one row to the next.
+  Output allocate_padded(DType dtype, const Dims& shape, std::int64_t pitch);
   /// A temporary that a later step multiplies, with its rows padded as the kernels read them best.
   MutableView allocate_operand(DType dtype, const Dims& shape);
   /// The scales for a tensor of this shape, laid out as the kernels read them best.

@@ -10,6 +10,14 @@ namespace gemm8::python {
 void define_operations(nb::module_& module);
 void define_layers(nb::module_& module);
 void define_inspection(nb::module_& module);
+void define_tuning(nb::module_& module);
+
+/// The entry of the tuning table that a product would use, as a dict; None if it has nothing to tune.
+nb::object tuning_case(Call& call, const Matmul& product, const nb::object& out);
+
+inline Device device_at(std::optional<int> cuda_index) {
+  return cuda_index ? Device::cuda(*cuda_index) : Device::cpu();
+}
 
 /// Raises gemm8.Error on behalf of a public function.
 [[noreturn]] void raise(const char* function, const Error& error);

@@ -6,16 +6,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
-
 #include "functions.h"
 
 namespace gemm8::python {
 namespace {
 
-using detail::Config;
-
-constexpr std::array<std::string_view, 3> kShareNames{"nothing", "weights", "tokens"};
+using detail::Config, detail::kShareNames;
 
 std::string_view get_share(const Config& config) { return kShareNames[static_cast<int>(config.share)]; }
 
@@ -25,7 +21,7 @@ void set_share(Config& config, std::string_view name) {
     config.share = static_cast<detail::Share>(i);
     return;
   }
-  throw nb::value_error("share must be 'nothing', 'weights' or 'tokens'");
+  throw nb::value_error("share must be 'nothing', 'weights', 'tokens' or 'scales'");
 }
 
 nb::object replace(const Config& config, const nb::kwargs& changes) {
@@ -65,7 +61,7 @@ void define_inspection(nb::module_& module) {
       "kernel_names",
       [](std::optional<int> cuda_index) {
         try {
-          return detail::kernel_names(cuda_index ? Device::cuda(*cuda_index) : Device::cpu());
+          return detail::kernel_names(device_at(cuda_index));
         } catch (const Error& error) {
           raise("kernel_names", error);
         }

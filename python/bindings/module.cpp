@@ -22,4 +22,5 @@ NB_MODULE(_core, module) {
   define_operations(module);
   define_layers(module);
   define_inspection(module);
+  define_tuning(module);
 }

@@ -80,7 +80,7 @@ class Footprint {
   }
 
   View workspace_;
-  std::array<Span, 4> written_{};
+  std::array<Span, 7> written_{};
   int count_ = 0;
 };
 
@@ -91,6 +91,7 @@ void check_addresses(const Matmul& product, Workspace workspace) {
   call.writes("out", product.out);
   call.writes("amax", product.amax);
   call.writes("out_group_scales", product.out_group_scales);
+  call.writes("out_before_bias", product.out_before_bias);
   call.reads("a", product.a);
   call.reads("b", product.b);
   call.reads("scale_a", product.scale_a);
@@ -113,6 +114,18 @@ void check_addresses(const Quantize& quantization, Workspace workspace) {
     call.writes("residual", quantization.norm->residual);
     call.reads("weight", quantization.norm->weight);
   }
+  call.reads("x", quantization.x);
+  if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
+}
+
+void check_addresses(const QuantizeBothWays& quantization, Workspace workspace) {
+  Footprint call(workspace);
+  if (const auto& way = quantization.by_rows)
+    call.writes("by_rows.data", way->data), call.writes("by_rows.scale", way->scale);
+  if (const auto& way = quantization.by_columns)
+    call.writes("by_columns.data", way->data), call.writes("by_columns.scale", way->scale);
+  call.writes("amax", quantization.amax);
+  call.writes("column_sums", quantization.column_sums);
   call.reads("x", quantization.x);
   if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
 }

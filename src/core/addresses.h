@@ -8,6 +8,7 @@ namespace gemm8::detail {
 /// `workspace` is the part that the plan uses.
 void check_addresses(const Matmul& product, Workspace workspace);
 void check_addresses(const Quantize& quantization, Workspace workspace);
+void check_addresses(const QuantizeBothWays& quantization, Workspace workspace);
 void check_addresses(const Dequantize& dequantization, Workspace workspace);
 
 }  // namespace gemm8::detail

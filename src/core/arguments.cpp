@@ -95,6 +95,11 @@ void Arguments::check_output(const char* name, const View& view, const Dims& sha
            ", so its elements may overlap one another. Use a tensor that is not expanded.");
 }
 
+void Arguments::check_one_element(const char* name, const View& view, std::initializer_list<DType> types) const {
+  check(name, view, types);
+  if (element_count(view.shape) != 1) refuse(name, " has shape ", view.shape, ", but must have one element.");
+}
+
 Matrix Arguments::matrix(const View& view, KAxis k_axis) const {
   const auto stride_from_end = [&](int place) {
     const int axis = view.shape.size() - 1 - place;

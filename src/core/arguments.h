@@ -30,6 +30,7 @@ class Arguments {
   void check(const char* name, const View& view, std::initializer_list<DType> types = {}) const;
   /// The same, and that it has this shape and no two of its elements share memory.
   void check_output(const char* name, const View& view, const Dims& shape, std::initializer_list<DType> types) const;
+  void check_one_element(const char* name, const View& view, std::initializer_list<DType> types) const;
 
   /// The matrix with K along its columns. A vector is one row.
   Matrix matrix(const View& view, KAxis k_axis = KAxis::last) const;

@@ -7,6 +7,7 @@ namespace gemm8::detail {
 
 GEMM8_API Problem describe(const Matmul& product);
 Cast describe(const Quantize& quantization);
+TwoWayCast describe(const QuantizeBothWays& quantization);
 Copy describe(const Dequantize& dequantization);
 
 }  // namespace gemm8::detail

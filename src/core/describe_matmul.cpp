@@ -127,12 +127,6 @@ void describe_weights(const Arguments& arguments, const Matmul& product, const S
   }
 }
 
-void check_one_element(const Arguments& arguments, const char* name, const View& view,
-                       std::initializer_list<DType> types) {
-  arguments.check(name, view, types);
-  if (element_count(view.shape) != 1) refuse(name, " has shape ", view.shape, ", but must have one element.");
-}
-
 void describe_outputs(const Arguments& arguments, const Matmul& product, const Dims& shape, Problem& problem) {
   arguments.check_output("out", product.out, shape, {DType::fp32, DType::bf16, DType::fp16, DType::e4m3, DType::e5m2});
   problem.out = output_matrix(arguments, product, product.out);
@@ -142,12 +136,19 @@ void describe_outputs(const Arguments& arguments, const Matmul& product, const D
       refuse("addend has shape ", product.addend->shape, ", which does not broadcast to the output's ", shape, ".");
     problem.addend = output_matrix(arguments, product, *product.addend);
   }
-  if (product.out_scale.grid) check_one_element(arguments, "out_scale", *product.out_scale.grid, kWideTypes);
+  if (product.out_scale.grid) arguments.check_one_element("out_scale", *product.out_scale.grid, kWideTypes);
   problem.out_scale = arguments.scale("out_scale", product.out_scale, "out", product.out);
   if (product.amax) {
-    check_one_element(arguments, "amax", *product.amax, {DType::fp32});
+    arguments.check_one_element("amax", *product.amax, {DType::fp32});
     problem.amax = arguments.matrix(*product.amax);
   }
+  if (product.out_before_bias) {
+    arguments.check_output("out_before_bias", *product.out_before_bias, shape, {DType::bf16});
+    problem.out_before_bias = output_matrix(arguments, product, *product.out_before_bias);
+  }
+  if (problem.gated() && problem.stops_before_bias())
+    refuse(
+        "round_before_bias and out_before_bias are for one product, but a gated activation has two. Leave them out.");
   if (product.out_group_scales) {
     if (!is_fp8(product.out.dtype) || product.b.shape.size() < 2)
       refuse("out_group_scales needs an e4m3 or e5m2 out with an N axis, but out is ", product.out.dtype, " ", shape,
@@ -166,6 +167,9 @@ Problem describe(const Matmul& product) {
   if (product.activation > Activation::geglu || product.accumulate > Accumulate::fast ||
       product.backend > Backend::cublaslt)
     refuse("activation, accumulate or backend holds a value that its enum does not name.");
+  if (!(product.overlap <= 1)) refuse("overlap is ", product.overlap, ". Use a share up to 1, or a negative number.");
+  if (!(product.prefetch <= 1))
+    refuse("prefetch is ", product.prefetch, ". Use a share up to 1, or a negative number.");
   const Sizes sizes = sizes_of(product);
   const Arguments arguments("a", product.a, sizes.batch);
   arguments.check("b", product.b);
@@ -180,6 +184,9 @@ Problem describe(const Matmul& product) {
   problem.accumulate = product.accumulate;
   problem.backend = product.backend;
   problem.constant_b = product.constant_b;
+  problem.round_before_bias = product.round_before_bias;
+  problem.overlap = product.overlap;
+  problem.prefetch = product.prefetch;
   problem.batch = arguments.batch();
   problem.a = arguments.matrix(product.a);
   if (sizes.k <= 1) problem.a.col_stride = 1;

@@ -66,6 +66,16 @@ GEMM8_INLINE float scaled_for_output(float value, float inverse_scale) {
   return is_fp8(Type) ? keep_non_finite(value * inverse_scale, value) : value * inverse_scale;
 }
 
+/// The optional steps between the scales and the bias, for the first `count` of a row's neighbouring values.
+template <int N>
+GEMM8_INLINE void stop_before_bias(const Problem& problem, float (&values)[N], int batch_index, int row, int col,
+                                   int count) {
+  const auto rounded = Packet<DType::bf16, N>::of(values);
+  const Matrix& out = problem.out_before_bias;
+  if (out.present) rounded.store(out.address(problem.batch, batch_index, row, col), out.col_stride, count);
+  if (problem.round_before_bias) rounded.widen(values);
+}
+
 /// One batch entry's output, with the steps that follow the activation.
 struct Destination {
   Destination() = default;
@@ -98,16 +108,21 @@ struct Destination {
     });
   }
 
-  /// Finishes and stores the first `count` of a row's neighbouring values, from (row, col) on.
+  /// Takes the first `count` of a row's neighbouring values, from (row, col) on, as far as `out_scale`.
   template <int N>
-  GEMM8_INLINE void write(float (&values)[N], int row, int col, int count, float& amax) const {
+  GEMM8_INLINE void complete(float (&values)[N], int row, int col, int count, float& amax) const {
     const auto place = [&](int i) { return Place{row, col + i, i < count}; };
     if (addend) add_addend(values, place);
     if (tracks_amax) raise_amax(amax, values, place);
+  }
+
+  /// Stores them, times `factor`.
+  template <int N>
+  GEMM8_INLINE void store(float (&values)[N], int row, int col, int count, float factor) const {
     with_output_type(dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
       GEMM8_UNROLL
-      for (float& value : values) value = scaled_for_output<kType>(value, inverse_scale);
+      for (float& value : values) value = scaled_for_output<kType>(value, factor);
       Packet<kType, N>::of(values).store(out + (row * row_stride + col * col_stride) * size_of(kType), col_stride,
                                          count);
     });
@@ -120,6 +135,27 @@ struct Destination {
   DType dtype, addend_dtype;
   bool tracks_amax;
 };
+
+/// The largest finite magnitude among the first `count`.
+template <int N>
+GEMM8_INLINE float amax_of_first(const float (&values)[N], int count) {
+  float amax = 0;
+  raise_amax(amax, values, [&](int i) { return Place{0, 0, i < count}; });
+  return amax;
+}
+
+/// The factor that quantises the output's group around (row, col). Whoever holds its first column stores its scale.
+GEMM8_INLINE float settle_group_scale(const Problem& problem, float amax, int batch_index, Place at) {
+  const float scale = dynamic_scale(amax, problem.out.dtype);
+  const ScaleGrid& scales = problem.out_group_scales;
+  if (at.live && at.col % kGroup == 0)
+    scales.row(problem.batch, batch_index, at.row)[at.col / kGroup * scales.col_stride] = scale;
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, scale);
+#else
+  return 1 / scale;
+#endif
+}
 
 /// What the epilogue multiplies a row's or a column's sums by: 1 if the main loop has applied the scales.
 GEMM8_INLINE float epilogue_scale(const Problem& problem, const ScaleGrid& scale, int batch_index, int row) {

@@ -88,11 +88,12 @@ struct Problem {
   Activation activation = Activation::none;
   Accumulate accumulate = Accumulate::precise;
   Backend backend = Backend::automatic;
-  bool constant_b = false;
+  bool constant_b = false, round_before_bias = false;
+  float overlap = 0, prefetch = -1;
   Batch batch;
   Matrix a;
   ScaleGrid scale_a;
-  Matrix out, addend, amax;
+  Matrix out, addend, amax, out_before_bias;
   ScaleGrid out_scale, out_group_scales;
   Projection weights[2];  // under a gated activation, the gate and the up projection; otherwise only the first
 
@@ -103,12 +104,13 @@ struct Problem {
     return scale_a.varies_along_k() || weights[0].scale.varies_along_k() ||
            (gated() && weights[1].scale.varies_along_k());
   }
+  GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
   bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
 
   /// The matrices that have a row for each token.
   template <class Visitor>
   void visit_rows(Visitor&& visit) {
-    visit(a), visit(scale_a), visit(out), visit(addend), visit(out_group_scales);
+    visit(a), visit(scale_a), visit(out), visit(addend), visit(out_group_scales), visit(out_before_bias);
   }
   template <class Visitor>
   void visit_others(Visitor&& visit) {
@@ -142,6 +144,24 @@ struct Cast {
     visit(norm_weight);
   }
   bool operator==(const Cast&) const = default;
+};
+
+/// A `QuantizeBothWays`: the casts of x and of its transpose. One that was not asked for has no `out`.
+struct TwoWayCast {
+  Device device = Device::cpu();
+  int m = 0, k = 0;
+  Cast by_rows, by_columns;
+  Matrix amax, column_sums;
+
+  template <class Visitor>
+  void visit_rows(Visitor&& visit) {
+    by_rows.visit_rows(visit);
+  }
+  template <class Visitor>
+  void visit_others(Visitor&& visit) {
+    by_columns.visit_rows(visit), visit(amax), visit(column_sums);
+  }
+  bool operator==(const TwoWayCast&) const = default;
 };
 
 /// to = from * scale, between any types and strides. It is a `Dequantize`, and every repacking step.

@@ -1,6 +1,7 @@
 // The CPU's loop nest. A task is a tile of the output: it walks K in slabs, widens a slab of its tokens once, and
 // streams the weights past it a few rows at a time. No result depends on the tiling, so none depends on the threads.
 #include <memory>
+#include <numeric>
 
 #include "core/epilogue.h"
 #include "cpu/rows.h"
@@ -24,7 +25,8 @@ struct Tiling {
         tokens(round_up(ceil_div(problem.m, tiles_m), panel_tokens)) {
     const std::int64_t row_tasks = std::int64_t{problem.batch.count} * tiles_m;
     const int pieces = round_up(ceil_div(problem.n, kTileWeights), row_tasks % threads == 0 ? 1 : threads);
-    weights = round_up(ceil_div(problem.n, pieces), kPanelWeights);
+    weights =
+        round_up(ceil_div(problem.n, pieces), std::lcm(kPanelWeights, problem.out_group_scales.present ? kGroup : 1));
     tiles_n = ceil_div(problem.n, weights);
     tasks = row_tasks * tiles_n;
   }
@@ -129,7 +131,7 @@ class Worker {
   }
 
   void write_tile() {
-    constexpr int kRun = 16;
+    constexpr int kRun = kGroup;
     const Destination destination(problem_, batch_index_);
     for (int col = 0; col < cols_; col += kRun) {
       const int count = std::min(kRun, cols_ - col);
@@ -147,13 +149,22 @@ class Worker {
         const float row_scale = epilogue_scale(problem_, problem_.scale_a, batch_index_, first_row_ + row);
         const std::ptrdiff_t offset = sum_at(0, row, 0) - sums_.get();
         float values[2][kRun];
-        for (int side = 0; side < problem_.projections(); ++side)
+        const Place at{first_row_ + row, first_col_ + col, true};
+        for (int side = 0; side < problem_.projections(); ++side) {
           for (int i = 0; i < kRun; ++i)
-            values[side][i] = static_cast<float>(sums[side][i][offset]) * row_scale * scales[side][i] + biases[side][i];
+            values[side][i] = static_cast<float>(sums[side][i][offset]) * row_scale * scales[side][i];
+          if (problem_.stops_before_bias())
+            stop_before_bias(problem_, values[side], batch_index_, at.row, at.col, count);
+          for (int i = 0; i < kRun; ++i) values[side][i] += biases[side][i];
+        }
         activate<false>(values[0], problem_.activation);
         if (problem_.gated())
           for (int i = 0; i < kRun; ++i) values[0][i] *= values[1][i];
-        destination.write(values[0], first_row_ + row, first_col_ + col, count, amax_);
+        destination.complete(values[0], at.row, at.col, count, amax_);
+        destination.store(values[0], at.row, at.col, count,
+                          problem_.out_group_scales.present
+                              ? settle_group_scale(problem_, amax_of_first(values[0], count), batch_index_, at)
+                              : destination.inverse_scale);
       }
     }
   }

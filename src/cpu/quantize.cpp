@@ -72,13 +72,13 @@ int threads_for(const Operation& operation, const Context& context) {
   return thread_count(context.stream, 1.0 * operation.batch.count * operation.m * operation.k);
 }
 
-void write_tensor_scale(const Cast& cast, int threads) {
+float tensor_amax(const Cast& cast, int threads) {
   std::vector<float> tops(threads);
   for_each_row(cast, threads, 1, [&](int batch_index, int row, int thread) {
     const float top = Source(cast, batch_index, row).amax(0, ceil_div(cast.k, kGroup));
     if (top > tops[thread]) tops[thread] = top;
   });
-  *cast.scale.row(cast.batch, 0, 0) = cast.scale_for(*std::ranges::max_element(tops));
+  return *std::ranges::max_element(tops);
 }
 
 void write_block_scales(const Cast& cast, int threads) {
@@ -92,12 +92,40 @@ void write_block_scales(const Cast& cast, int threads) {
   });
 }
 
+void write_column_sums(const TwoWayCast& cast, int threads) {
+  for_each_task(ceil_div(cast.k, kGroup), threads, [&](std::int64_t task, int) {
+    const auto group = static_cast<int>(task);
+    double sums[kGroup]{};
+    Group values;
+    for (int row = 0; row < cast.m; ++row) {
+      Row(cast.by_rows.x, {}, 0, row, cast.k).read(group, values);
+      for (int i = 0; i < kGroup; ++i) sums[i] += values[i];
+    }
+    for (int i = 0; i < kGroup; ++i) values[i] = static_cast<float>(sums[i]);
+    Row(cast.column_sums, {}, 0, 0, cast.k).write(group, values);
+  });
+}
+
+void copy_rows(const Copy& copy, const Context& context) {
+  for_each_row(copy, threads_for(copy, context), 1, [&](int batch_index, int row, int) {
+    if (copy.moves_bits())
+      return copy_elements(copy.from.address(copy.batch, batch_index, row), copy.from.col_stride,
+                           copy.to.address(copy.batch, batch_index, row), copy.to.col_stride, copy.k, copy.to.dtype);
+    const Row from(copy.from, copy.batch, batch_index, row, copy.k), to(copy.to, copy.batch, batch_index, row, copy.k);
+    for (int group = 0; group < ceil_div(copy.k, kGroup); ++group) {
+      Group values;
+      from.read(group, values, copy.scale.at(copy.batch, batch_index, row, group));
+      to.write(group, values);
+    }
+  });
+}
+
 }  // namespace
 
 void launch(const Cast& cast, const Context& context) {
   const int threads = threads_for(cast, context), groups = ceil_div(cast.k, kGroup);
   const auto computes = [&](Scaling scaling) { return cast.computes_scale && cast.scaling == scaling; };
-  if (computes(Scaling::tensor)) write_tensor_scale(cast, threads);
+  if (computes(Scaling::tensor)) *cast.scale.row(cast.batch, 0, 0) = cast.scale_for(tensor_amax(cast, threads));
   if (computes(Scaling::block)) write_block_scales(cast, threads);
   for_each_row(cast, threads, 1, [&](int batch_index, int row, int) {
     const Source source(cast, batch_index, row);
@@ -114,18 +142,18 @@ void launch(const Cast& cast, const Context& context) {
   });
 }
 
-void launch(const Copy& copy, const Context& context) {
-  for_each_row(copy, threads_for(copy, context), 1, [&](int batch_index, int row, int) {
-    if (copy.moves_bits())
-      return copy_elements(copy.from.address(copy.batch, batch_index, row), copy.from.col_stride,
-                           copy.to.address(copy.batch, batch_index, row), copy.to.col_stride, copy.k, copy.to.dtype);
-    const Row from(copy.from, copy.batch, batch_index, row, copy.k), to(copy.to, copy.batch, batch_index, row, copy.k);
-    for (int group = 0; group < ceil_div(copy.k, kGroup); ++group) {
-      Group values;
-      from.read(group, values, copy.scale.at(copy.batch, batch_index, row, group));
-      to.write(group, values);
-    }
-  });
+void launch(const TwoWayCast& cast, const Context& context) {
+  for (const Cast* way : {&cast.by_rows, &cast.by_columns})
+    if (way->out.present) launch(*way, context);
+  if (cast.amax.present) {
+    float& amax = *reinterpret_cast<float*>(cast.amax.data);
+    amax = std::max(amax, tensor_amax(cast.by_rows, threads_for(cast.by_rows, context)));
+  }
+  if (cast.column_sums.present) write_column_sums(cast, threads_for(cast.by_rows, context));
+}
+
+void launch(std::span<const Copy> copies, const Context& context) {
+  for (const Copy& copy : copies) copy_rows(copy, context);
 }
 
 }  // namespace gemm8::detail::cpu

@@ -1,4 +1,9 @@
-add_library(gemm8_portable_kernels OBJECT portable/product.cu quantize/rows.cu quantize/tiles.cu repack/copy.cu)
+add_library(gemm8_portable_kernels OBJECT
+  portable/product.cu
+  quantize/both_ways.cu
+  quantize/rows.cu
+  quantize/tiles.cu
+  repack/copy.cu)
 
 add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/wide_e4m3.cu

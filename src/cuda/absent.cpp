@@ -15,8 +15,10 @@ const DeviceInfo& device_info(int) { refuse_cuda(); }
 std::vector<BackendStatus> statuses() { return {{"cuda", false, kReason}, {"cublaslt", false, kReason}}; }
 void add_kernels(KernelTable&) {}
 std::size_t scratch_bytes(const Cast&) { refuse_cuda(); }
+std::size_t scratch_bytes(const TwoWayCast&) { refuse_cuda(); }
 void launch(const Cast&, const Context&) { refuse_cuda(); }
-void launch(const Copy&, const Context&) { refuse_cuda(); }
+void launch(const TwoWayCast&, const Context&) { refuse_cuda(); }
+void launch(std::span<const Copy>, const Context&) { refuse_cuda(); }
 DeviceScope::DeviceScope(int) { refuse_cuda(); }
 DeviceScope::~DeviceScope() = default;
 

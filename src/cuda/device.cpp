@@ -115,7 +115,7 @@ DeviceScope::~DeviceScope() {
 void launch_kernel(const void* function, const Grid& grid, const void* parameter, const Context& context) {
   cudaLaunchAttribute attributes[3]{};
   unsigned count = 0;
-  if (context.device.is_hopper()) {  // later GPUs run the sm_80 code, which does not wait
+  if (context.device.is_hopper() && grid.may_start_early) {  // later GPUs run the sm_80 code, which does not wait
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     // Kernels share a multiprocessor only if they divide its L1 alike. A large grid needs the cache more than company.

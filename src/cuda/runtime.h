@@ -18,6 +18,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   bool clustered = false;  // along x
+  bool may_start_early = true;
 };
 
 /// Launches a kernel of one parameter, as a dependent launch where the device runs code that waits.

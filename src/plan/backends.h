@@ -1,6 +1,8 @@
 // What each back end provides. CMake links either the CUDA one or its stub.
 #pragma once
 
+#include <span>
+
 #include "plan/kernel.h"
 
 namespace gemm8::detail {
@@ -10,7 +12,8 @@ const DeviceInfo& device_info();
 BackendStatus status();
 void add_kernels(KernelTable& table);
 void launch(const Cast& cast, const Context& context);
-void launch(const Copy& copy, const Context& context);
+void launch(const TwoWayCast& cast, const Context& context);
+void launch(std::span<const Copy> copies, const Context& context);
 }  // namespace cpu
 
 namespace cuda {
@@ -19,8 +22,10 @@ const DeviceInfo& device_info(int index);
 std::vector<BackendStatus> statuses();
 void add_kernels(KernelTable& table);
 std::size_t scratch_bytes(const Cast& cast);
+std::size_t scratch_bytes(const TwoWayCast& cast);
 void launch(const Cast& cast, const Context& context);
-void launch(const Copy& copy, const Context& context);
+void launch(const TwoWayCast& cast, const Context& context);
+void launch(std::span<const Copy> copies, const Context& context);
 
 /// Makes a device current on this thread for a while, with a context even if the thread had none.
 class DeviceScope {

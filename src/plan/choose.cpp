@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "plan/backends.h"
+#include "plan/tuning.h"
 
 namespace gemm8::detail {
 namespace {
@@ -50,13 +51,15 @@ std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& devi
   return found;
 }
 
-Config choose(const Problem& problem, const DeviceInfo& device) {
+Choice choose(const Problem& problem, const DeviceInfo& device) {
   const std::vector<Candidate> found = candidates(problem, device);
+  const Candidate* tuned = tuning::pick(problem, device, found);
   const std::lock_guard lock(restriction_mutex);
+  if (tuned && tuned->config.kernel.starts_with(restriction)) return {tuned->config, true};
   const auto rank = [](const Candidate& candidate) {
     return std::pair(!candidate.config.kernel.starts_with(restriction), candidate.microseconds);
   };
-  return std::ranges::min(found, {}, rank).config;
+  return {std::ranges::min(found, {}, rank).config};
 }
 
 const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device) {
@@ -70,10 +73,12 @@ const Kernel& legal_kernel(const Config& config, const Problem& problem, const D
 
 unsigned choice_generation() { return generation.load(std::memory_order_acquire); }
 
+void invalidate_choices() { ++generation; }
+
 void restrict_kernels(const std::string& prefix) {
   const std::lock_guard lock(restriction_mutex);
   restriction = prefix;
-  ++generation;
+  invalidate_choices();
 }
 
 std::vector<std::string_view> kernel_names(Device device) {
@@ -96,7 +101,7 @@ std::string to_string(const Config& config) {
   };
   add("tile_n", config.tile_n, 0);
   add("splits", config.splits, 1);
-  if (config.share != Share::nothing) words += config.share == Share::weights ? " share=weights" : " share=tokens";
+  if (config.share != Share::nothing) words += text(" share=", kShareNames[static_cast<int>(config.share)]);
   add("stages", config.stages, 0);
   add("blocks", config.blocks, 0);
   add("band", config.band, 1);

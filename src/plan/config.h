@@ -1,6 +1,7 @@
 // The choices that make a product's plan.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -9,8 +10,9 @@
 
 namespace gemm8::detail {
 
-/// The operand that a pair of blocks loads once, by multicast.
-enum class Share : std::uint8_t { nothing, weights, tokens };
+/// What neighbouring blocks share: an operand, which a pair loads once by multicast, or the output's group scales.
+enum class Share : std::uint8_t { nothing, weights, tokens, scales };
+constexpr std::array<std::string_view, 4> kShareNames{"nothing", "weights", "tokens", "scales"};
 
 struct Config {
   std::string_view kernel;  // a name in the kernel table

@@ -28,6 +28,7 @@ GEMM8_API void restrict_kernels(const std::string& prefix);
 /// The checks of `plan` that need no device, for tensors that are only traced.
 GEMM8_API void validate(const Matmul& product);
 GEMM8_API void validate(const Quantize& quantization);
+GEMM8_API void validate(const QuantizeBothWays& quantization);
 GEMM8_API void validate(const Dequantize& dequantization);
 /// The checks of `Plan::run` on addresses, so that a chain of operations can be refused before its first launch.
 GEMM8_API void validate_addresses(const Matmul& product);

@@ -43,7 +43,8 @@ class Kernel {
   virtual bool accepts(const Problem&, const DeviceInfo&, const Config& config) const {
     return config == Config{.kernel = name_};
   }
-  virtual bool writes_group_scales(const Problem&) const { return false; }
+  /// If not, the kernel gets an fp32 output in the workspace, which a second launch quantises.
+  virtual bool writes_group_scales(const Problem&, const Config&) const { return true; }
   virtual std::size_t scratch_bytes() const { return 0; }
   virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
 

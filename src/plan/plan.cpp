@@ -9,6 +9,7 @@
 #include "plan/backends.h"
 #include "plan/choose.h"
 #include "plan/steps.h"
+#include "plan/tuning.h"
 
 namespace gemm8 {
 namespace detail {
@@ -21,7 +22,9 @@ struct Planned {
 
 struct PlanState {
   const DeviceInfo& device;
-  std::variant<Planned<Problem, ProductSteps>, Planned<Cast, CastSteps>, Planned<Copy, CopySteps>> planned;
+  std::variant<Planned<Problem, ProductSteps>, Planned<Cast, CastSteps>, Planned<TwoWayCast, TwoWaySteps>,
+               Planned<Copy, CopySteps>>
+      planned;
   std::size_t workspace_bytes;
 };
 
@@ -110,12 +113,18 @@ std::vector<Candidate> candidates(const Matmul& product) {
   return candidates(ProductSteps::staged(layout, device), device);
 }
 
+std::optional<tuning::Case> tuning::case_of(const Matmul& product) {
+  const Problem layout = layout_of(describe(product));
+  return layout.empty() ? std::nullopt : case_of(ProductSteps::staged(layout, device_info(layout.device)));
+}
+
 Plan plan_with(const Matmul& product, const Config& config) {
   return Plan(make_plan<ProductSteps>(layout_of(describe(product)), &config));
 }
 
 void validate(const Matmul& product) { describe(product); }
 void validate(const Quantize& quantization) { describe(quantization); }
+void validate(const QuantizeBothWays& quantization) { describe(quantization); }
 void validate(const Dequantize& dequantization) { describe(dequantization); }
 void validate_addresses(const Matmul& product) { check_addresses(product, {}); }
 
@@ -127,6 +136,9 @@ Plan plan(const Matmul& product) {
 }
 Plan plan(const Quantize& quantization) {
   return detail::remembered_plan<detail::CastSteps>(detail::describe(quantization));
+}
+Plan plan(const QuantizeBothWays& quantization) {
+  return detail::remembered_plan<detail::TwoWaySteps>(detail::describe(quantization));
 }
 Plan plan(const Dequantize& dequantization) {
   return detail::remembered_plan<detail::CopySteps>(detail::describe(dequantization));
@@ -144,6 +156,9 @@ void Plan::run(const Matmul& product, Workspace workspace, Stream stream) const 
 }
 void Plan::run(const Quantize& quantization, Workspace workspace, Stream stream) const {
   detail::run_plan<detail::CastSteps>(*state_, quantization, workspace, stream);
+}
+void Plan::run(const QuantizeBothWays& quantization, Workspace workspace, Stream stream) const {
+  detail::run_plan<detail::TwoWaySteps>(*state_, quantization, workspace, stream);
 }
 void Plan::run(const Dequantize& dequantization, Workspace workspace, Stream stream) const {
   detail::run_plan<detail::CopySteps>(*state_, dequantization, workspace, stream);

@@ -10,12 +10,15 @@ namespace {
 
 template <class Operation>
 void launch(const Operation& operation, const Context& context) {
-  operation.device.is_cuda() ? cuda::launch(operation, context) : cpu::launch(operation, context);
+  context.device.device.is_cuda() ? cuda::launch(operation, context) : cpu::launch(operation, context);
 }
 
 template <class Operation>
 void run_repacks(const std::vector<Repack>& repacks, Operation& operation, const Context& context) {
-  for (const Repack& repack : repacks) launch(repack.apply(operation, context.scratch), context);
+  std::vector<Copy> copies;
+  copies.reserve(repacks.size());
+  for (const Repack& repack : repacks) copies.push_back(repack.apply(operation, context.scratch));
+  if (!copies.empty()) launch(copies, context);
   fold(operation);
 }
 
@@ -38,6 +41,20 @@ std::string sizes_of(const Problem& problem) {
   return text(problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ") : "", "M ", problem.m, ", N ",
               problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ", problem.weights[0].b.dtype, " -> ",
               problem.out.dtype);
+}
+
+std::string summary_of(const Cast& cast, const char* action) {
+  constexpr const char* kScalings[]{"tensor", "row", "group", "block"};
+  return text(action, ' ', cast.x.dtype, " -> ", cast.out.dtype, ", ",
+              cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static", " scales",
+              cast.x.col_stride > 1 ? ", element by element: K is not the contiguous axis" : "", '\n');
+}
+
+std::string launch_options_of(const Problem& problem) {
+  return (problem.overlap < 0   ? ", no dependent launch"
+          : problem.overlap > 0 ? text(", overlap ", problem.overlap)
+                                : "") +
+         (problem.prefetch >= 0 ? text(", prefetch ", problem.prefetch) : "");
 }
 
 Cast group_cast(const Problem& problem, const Matrix& unquantized) {
@@ -64,14 +81,11 @@ std::string CopySteps::explain() const { return lines_of(repacks_) + "dequantize
 void CopySteps::run(Copy copy, const Context& context) const {
   if (has_no_rows(copy) || copy.k == 0) return;
   run_repacks(repacks_, copy, context);
-  launch(copy, context);
+  launch(std::span(&copy, 1), context);
 }
 
 CastSteps::CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace) {
-  constexpr const char* kScalings[]{"tensor", "row", "group", "block"};
-  summary_ = text(cast.norm_weight.present ? "rms_norm and " : "", "quantize ", cast.x.dtype, " -> ", cast.out.dtype,
-                  ", ", cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static", " scales",
-                  cast.x.col_stride > 1 ? ", element by element: K is not the contiguous axis" : "", '\n');
+  summary_ = summary_of(cast, cast.norm_weight.present ? "rms_norm and quantize" : "quantize");
   if (!has_no_rows(cast) && cast.k > 0) {
     repacks_ = stage(cast, workspace);
     fold(cast);
@@ -107,6 +121,13 @@ void CastSteps::run(Cast cast, const Context& context) const {
   launch(cast, with_scratch_at(context, scratch_offset_));
 }
 
+TwoWaySteps::TwoWaySteps(const TwoWayCast& cast, const DeviceInfo& device, WorkspaceLayout& workspace)
+    : summary_(summary_of(cast.by_rows, "quantize both ways")) {
+  if (device.device.is_cuda()) workspace.reserve(cuda::scratch_bytes(cast));
+}
+
+void TwoWaySteps::run(const TwoWayCast& cast, const Context& context) const { launch(cast, context); }
+
 Problem ProductSteps::staged(Problem problem, const DeviceInfo& device) {
   WorkspaceLayout unused;
   stage(problem, device.is_hopper(), unused);
@@ -123,14 +144,16 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   repacks_ = stage(problem, device.is_hopper(), workspace);
   fold(problem);
   constant_b_ = problem.constant_b;
-  config_ = forced ? *forced : choose(problem, device);
+  const Choice choice = forced ? Choice{*forced} : choose(problem, device);
+  config_ = choice.config;
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
   scratch_offset_ = workspace.reserve(kernel_->scratch_bytes());
-  summary_ = text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, ")\n");
+  summary_ = text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
+                  choice.tuned ? ", tuned" : "", ")\n");
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
     summary_ += "gather b element by element: K is not its contiguous axis\n";
-  if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem)) {
+  if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem, config_)) {
     unquantized_ = Temporary::packed(problem.out, DType::fp32, problem.batch, problem.m, problem.n, workspace);
     summary_ += "quantize the fp32 result by groups\n";
   }

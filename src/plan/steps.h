@@ -32,6 +32,16 @@ class CastSteps {
   std::string summary_;
 };
 
+class TwoWaySteps {
+ public:
+  TwoWaySteps(const TwoWayCast& cast, const DeviceInfo& device, WorkspaceLayout& workspace);
+  const std::string& explain() const { return summary_; }
+  void run(const TwoWayCast& cast, const Context& context) const;
+
+ private:
+  std::string summary_;
+};
+
 class ProductSteps {
  public:
   ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace, const Config* forced = nullptr);

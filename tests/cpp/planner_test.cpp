@@ -23,13 +23,13 @@ Problem problem_of(std::int64_t m, std::int64_t n, std::int64_t k, DType a = DTy
 }
 
 std::string kernel_for(const Problem& problem, const DeviceInfo& device = kH100) {
-  return std::string(choose(problem, device).kernel);
+  return std::string(choose(problem, device).config.kernel);
 }
 
 TEST(Planner, PicksAFamilyByTheNumberOfTokens) {
   EXPECT_THAT(kernel_for(problem_of(1, 4096, 4096)), StartsWith("skinny"));
   EXPECT_THAT(kernel_for(problem_of(4096, 4096, 4096)), StartsWith("wide"));
-  EXPECT_GT(choose(problem_of(16, 256, 16384), kH100).splits, 1);
+  EXPECT_GT(choose(problem_of(16, 256, 16384), kH100).config.splits, 1);
 }
 
 TEST(Planner, GivesOtherGpusThePortableKernel) {
@@ -70,7 +70,9 @@ TEST(Schedule, VisitsEveryTileOnce) {
     for (const int band : {1, 2, 5})
       for (const int entries : {1, 3}) {
         const int cluster = share == Share::nothing ? 1 : 2, items = entries * 5 * 7;
-        const hopper::Schedule schedule{1, 1, items, 1, 1, 1, 0, share, {5, 7, band}};
+        const hopper::Schedule schedule{
+            1,     1,           items, 1, 1, 1, 0, share == Share::weights ? 2 : 1, share == Share::tokens ? 2 : 1,
+            share, {5, 7, band}};
         std::set<std::tuple<int, int, int>> seen;
         for (int item = 0; item < items; ++item)
           for (int rank = 0; rank < cluster; ++rank) {

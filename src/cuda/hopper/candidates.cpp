@@ -1,6 +1,7 @@
 #include "cuda/hopper/candidates.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cuda/hopper/cost.h"
@@ -22,7 +23,7 @@ struct Proposer {
   void offer(Config config, int blocks_per_multiprocessor) const {
     const Items items(variant, problem, config);
     const int room = blocks_per_multiprocessor * device.multiprocessors / items.cluster;
-    if (room == 0 || (config.splits > 1 && items.count > room)) return;
+    if (room == 0 || (variant.skinny() && items.cluster > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
     config.band = std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
 
@@ -64,6 +65,8 @@ struct Proposer {
     for (int rows = variant.tile_n - kWgmmaRows + 16; rows <= variant.tile_n; rows += 8 * problem.projections()) {
       Config config{.kernel = name, .tile_n = rows};
       const std::int64_t tiles = Items(variant, problem, config).count;
+      if (problem.out_group_scales.present && std::has_single_bit(static_cast<unsigned>(rows)))
+        offer({.kernel = name, .tile_n = rows, .share = Share::scales}, variant.resident_blocks());
       if (std::exchange(last_tiles, tiles) == tiles) continue;
       for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)
         offer(config, each);

@@ -72,7 +72,7 @@ struct Launch {
 
     const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
     const double fill =
-        config.blocks / (multiprocessors * (1 - kClusterWaste * (config.splits > 2 ? config.splits + 4 : 0)));
+        config.blocks / (multiprocessors * (1 - kClusterWaste * (items.cluster > 2 ? items.cluster + 4 : 0)));
     double together = std::ceil(fill);  // on the busiest multiprocessor
     if (together < resident) together += kDoublingUp * std::pow(fill / together, 4);
 
@@ -88,10 +88,17 @@ struct Launch {
     double time =
         kSkinnyStart + kRampSteps * latency + slower(busiest, memory()) * (fill > resident ? 1 + kSecondWave : 1);
     if (resident == 1) time += kLoneStart;
-    if (config.splits > 1) time += kExchange + kExchangePerToken * tokens * warpgroups * together;
+    if (items.cluster > 1) time += kExchange + kExchangePerToken * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident) time -= kStaggerGain;
     if (problem.constant_b) time -= kEarlyWeightsGain * std::clamp((resident - fill) / fill, 0.0, 1.0);
     return time;
+  }
+
+  /// Of the launch that quantises an fp32 output by groups, where the epilogue cannot.
+  double second_pass() const {
+    constexpr double kLaunch = 2.5, kBytesEach = 9, kBytesPerUs = 3e6;
+    if (!problem.out_group_scales.present || holds_whole_groups(variant, problem, config)) return 0;
+    return kLaunch + kBytesEach * problem.batch.count * problem.m * problem.n / kBytesPerUs;
   }
 
   const Variant& variant;
@@ -108,7 +115,7 @@ struct Launch {
 double estimate_microseconds(const Variant& variant, const Problem& problem, const DeviceInfo& device,
                              const Config& config) {
   const Launch launch(variant, problem, device, config);
-  return variant.skinny() ? launch.skinny() : launch.wide();
+  return (variant.skinny() ? launch.skinny() : launch.wide()) + launch.second_pass();
 }
 
 }  // namespace gemm8::detail::hopper

@@ -12,13 +12,27 @@ constexpr int kBarrierPairBytes = 16;
 
 int steps_of(const Variant& variant, const Problem& problem) { return ceil_div(problem.k, variant.step_k()); }
 
+bool may_share_scales(const Problem& problem, const Config& config) {
+  const int columns = config.tile_n / problem.projections();
+  return config.share == Share::scales && problem.out_group_scales.present && config.splits == 1 &&
+         columns * kMaxSplits >= kGroup && kGroup % columns == 0;
+}
+
 }  // namespace
 
 Items::Items(const Variant& variant, const Problem& problem, const Config& config)
-    : along_m(ceil_div(problem.m, variant.tile_m * (config.share == Share::weights ? 2 : 1))),
-      along_n(ceil_div(problem.n, config.tile_n / problem.projections() * (config.share == Share::tokens ? 2 : 1))),
+    : down(config.share == Share::weights ? 2 : 1),
+      across(config.share == Share::tokens   ? 2
+             : config.share == Share::scales ? kGroup * problem.projections() / config.tile_n
+                                             : 1),
+      along_m(ceil_div(problem.m, variant.tile_m * down)),
+      along_n(ceil_div(problem.n, config.tile_n / problem.projections() * across)),
       count(std::int64_t{along_m} * along_n * problem.batch.count),
-      cluster(config.share == Share::nothing ? config.splits : 2) {}
+      cluster(down * across * config.splits) {}
+
+bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config) {
+  return variant.skinny() ? config.share == Share::scales : variant.tile_n / problem.projections() % kGroup == 0;
+}
 
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
   const Items items(variant, problem, config);
@@ -30,6 +44,8 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .splits = config.splits,
           .steps_each = steps / config.splits,
           .longer_splits = steps % config.splits,
+          .down = items.down,
+          .across = items.across,
           .share = config.share,
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)}};
 }
@@ -65,6 +81,7 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     else
       layout.epilogue = take(staged + received);
     layout.received = layout.epilogue + (received > 0 ? staged : 0);
+    if (config.share == Share::scales) layout.maxima = take(items.across * token_scales);
   } else {
     layout.epilogue = take(variant.consumer_threads() / 32 * 2 * kStagingBytes);
   }
@@ -95,7 +112,7 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   };
   const bool tile_fits = variant.skinny()
                              ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
-                                   config.share == Share::nothing &&
+                                   (config.share == Share::nothing || may_share_scales(problem, config)) &&
                                    config.tile_n % (kSwizzleRows * problem.projections()) == 0 &&
                                    within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))
                              : config.tile_n == variant.tile_n && config.splits == 1 && config.share <= Share::tokens;
@@ -103,7 +120,8 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   const Items items(variant, problem, config);
   const int clusters = config.blocks / items.cluster;
   return items.count <= INT32_MAX && config.blocks % items.cluster == 0 &&
-         within(clusters, config.splits > 1 ? items.count : 1, std::min<std::int64_t>(items.count, kMaxClusters)) &&
+         within(clusters, variant.skinny() && items.cluster > 1 ? items.count : 1,
+                std::min<std::int64_t>(items.count, kMaxClusters)) &&
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
          within(config.stages, 2, kMaxStages) &&
          make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;

@@ -14,11 +14,14 @@ constexpr int kMaxClusters = 65535, kMaxStages = 32;
 struct Items {
   Items(const Variant& variant, const Problem& problem, const Config& config);
 
+  int down, across;  // tiles in each
   int along_m, along_n;
   std::int64_t count;
   int cluster;  // blocks for each
 };
 
+/// Whether the epilogue sees all that shares one of the output's group scales.
+bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config);
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config);
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config);
 /// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.

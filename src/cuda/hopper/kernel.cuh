@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled ? 56 : 40;
   constexpr int kConsumerRegisters = kRegisters + (kRegisters - kProducerRegisters) * 4 / kConsumerWarps;
 
-  ptx::let_next_kernel_start();
+  if (params.releases_at_once) ptx::let_next_kernel_start();
   const Block block(params);
   const int warp = warp_index();
   if (warp == kConsumerWarps + 1 && ptx::elect_one())
@@ -73,12 +73,15 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
 
   if (warp >= kConsumerWarps) {
     ptx::shrink_registers<kProducerRegisters>();
-    const bool splits_k = kVariant.skinny() && params.schedule.splits > 1;
-    if (splits_k) ptx::cluster_arrive();
+    const bool exchanges = kVariant.skinny() && block.exchanges();
+    // Like the consumers, producers arrive late if the exchange must wait for idle stages.
+    const bool arrives_late = params.shared.epilogue == 0;
+    if (exchanges && !arrives_late) ptx::cluster_arrive();
     produce<V>(block, static_cast<Producer>(warp - kConsumerWarps));
     __syncwarp();
+    if (exchanges && arrives_late) ptx::cluster_arrive();
     // A warp that exits after arriving is counted twice, so producers stay for both of the epilogue's barriers.
-    if (splits_k) ptx::cluster_wait(), ptx::cluster_arrive(), ptx::cluster_wait();
+    if (exchanges) ptx::cluster_wait(), ptx::cluster_arrive(), ptx::cluster_wait();
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     ptx::keep(touched, block.exchange_barrier() - 8);

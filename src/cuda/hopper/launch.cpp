@@ -88,13 +88,24 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
 }
 
 Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
-  if (problem.gated() || problem.addend.present || problem.amax.present || problem.out_group_scales.present)
+  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present || problem.stops_before_bias())
     return Shortcut::none;
-  const bool activated = problem.activation != Activation::none;
-  if (problem.out.dtype == DType::e4m3) return Shortcut::activated_to_e4m3;
+  if (problem.out.dtype == DType::e4m3 && !problem.gated()) return Shortcut::activated_to_e4m3;
   if (problem.out.dtype != variant.usual_output() || problem.out_scale.present || problem.out_scale.value != 1)
     return Shortcut::none;
-  return activated ? Shortcut::activated : Shortcut::plain;
+  return problem.gated()                          ? Shortcut::gated
+         : problem.activation != Activation::none ? Shortcut::activated
+                                                  : Shortcut::plain;
+}
+
+void describe_overlap(Params& params, const Config& config) {
+  const Problem& problem = params.problem;
+  const auto steps_in = [&](float share) {
+    return static_cast<int>(share * static_cast<float>(params.schedule.steps_each));
+  };
+  params.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(problem.prefetch);
+  params.releases_at_once = problem.overlap == 0;
+  params.release_step = problem.overlap > 0 ? std::min(steps_in(problem.overlap), params.schedule.steps_each - 1) : -1;
 }
 
 void describe_output(Params& params, const Variant& variant) {
@@ -134,7 +145,7 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.schedule = make_schedule(variant, problem, config);
   params.shared = make_shared_layout(variant, problem, config);
   params.weight_rows = config.tile_n;
-  params.prefetch_steps = config.prefetch_steps;
+  describe_overlap(params, config);
   describe_tokens(params, variant, config);
   describe_weights(params, variant, config);
   describe_output(params, variant);
@@ -143,7 +154,8 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
                       {.blocks = dim3(cluster, params.schedule.clusters),
                        .threads = variant.threads(),
                        .shared_bytes = params.shared.bytes,
-                       .clustered = cluster > 1},
+                       .clustered = cluster > 1,
+                       .may_start_early = problem.overlap >= 0},
                       &params, context);
 }
 

@@ -17,8 +17,8 @@ constexpr int kOctet = 8;            // tokens that one block of a split finishe
 /// Words between tokens in `skinny`'s staged sums. The padding spreads a fragment's stores over all banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
 
-/// Outputs common enough for an epilogue without branches. All have aligned rows, and no gate, addend or amax.
-enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3 };
+/// Outputs common enough for an epilogue without branches. All have aligned rows, and no addend or amax.
+enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3, gated };
 
 /// What the epilogue needs for one tile. The scales and the bias follow it in shared memory.
 struct alignas(16) TileHeader {
@@ -33,6 +33,7 @@ struct SharedLayout {
   int tokens_in_stage;
   int epilogue;                        // the staging buffers; in `skinny`, 0 reuses the stages
   int received;                        // the sums that the blocks of a split send to this one
+  int maxima;                          // of each token, from each block that holds a part of an output's group
   int step_scales, step_scales_bytes;  // for each stage: wgmma's rows' scales, then its columns'
   int headers, header_bytes, header_slots;
   int token_scales, weight_scales, bias;  // within a header's slot; 0 if absent
@@ -66,6 +67,8 @@ struct Params {
   SharedLayout shared;
   int weight_rows;  // in a tile: twice its columns if gated
   int prefetch_steps;
+  int release_step;  // of a block's last tile, after which the next kernel may start; negative for none
+  bool releases_at_once;
   int last_tile_row, last_tile_bytes;  // where the tokens take kLastTokenMap
   bool stores_by_tma;
   Shortcut shortcut;

@@ -49,7 +49,7 @@ struct Block {
     base = ptx::shared_address(shared_memory);
     const Schedule& schedule = params.schedule;
     rank = blockIdx.x;
-    const int split = paired() ? 0 : rank;
+    split = schedule.splits > 1 ? rank : 0;
     first_step = schedule.first_step(split);
     steps = schedule.first_step(split + 1) - first_step;
   }
@@ -65,7 +65,12 @@ struct Block {
   __device__ SharedAddress step_scales(int slot) const {
     return base + params.shared.step_scales + slot * params.shared.step_scales_bytes;
   }
-  __device__ bool paired() const { return params.schedule.share != Share::nothing; }
+  __device__ bool paired() const {
+    return params.schedule.share == Share::weights || params.schedule.share == Share::tokens;
+  }
+
+  /// Whether `skinny`'s blocks exchange sums or maxima in their epilogue.
+  __device__ bool exchanges() const { return gridDim.x > 1; }
 
   /// Calls `body(item)` for each of this cluster's items. There is always one.
   template <class Body>
@@ -78,7 +83,7 @@ struct Block {
 
   const Params& params;
   SharedAddress base;
-  int rank;  // within the cluster
+  int rank, split;  // within the cluster, and among its blocks that share a tile
   int first_step, steps;
 };
 

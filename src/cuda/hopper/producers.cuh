@@ -69,6 +69,9 @@ __device__ __forceinline__ void load_operand(const Block& block) {
       if (last) ptx::prefetch_map(first_map);
       if (!constant) ptx::wait_for_previous_kernel();
     }
+    const bool releases =
+        !Weights && params.release_step >= 0 && item + params.schedule.clusters >= params.schedule.items;
+    const int release_k = releases ? first_k + params.release_step * kStepK : -1;
     const auto stream = [&](auto load) {
       int k = first_k;
 #pragma unroll 1
@@ -79,6 +82,7 @@ __device__ __forceinline__ void load_operand(const Block& block) {
           ptx::arrive_expecting(ring.full(), bytes);
           load(stage, k);
         }
+        if (!Weights && k == release_k) ptx::let_next_kernel_start();
         ring.advance();
       } while ((k += kStepK) < first_k + block.steps * kStepK);
     };

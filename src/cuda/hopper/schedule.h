@@ -55,18 +55,19 @@ class BandOrder {
   int band_ = 0, full_bands_ = 0, cols_ = 0;
 };
 
-/// Clusters take turns through a list of work. An item is one tile, or two neighbours that share an operand.
+/// Clusters take turns through a list of work. An item is one tile, or neighbours that share something.
 struct Schedule {
   int tile_m, tile_n;  // of the output
   int items, clusters;
   int splits, steps_each, longer_splits;  // the first splits take one step more
+  int down, across;                       // tiles in an item; at most one is above 1
   Share share;
   BandOrder order;
 
   GEMM8_INLINE Tile tile(unsigned item, int rank) const {
     const Tile at = order.at(item);
-    return {at.batch, (share == Share::weights ? 2 * at.row + rank : at.row) * tile_m,
-            (share == Share::tokens ? 2 * at.col + rank : at.col) * tile_n};
+    return {at.batch, (down * at.row + (down > 1 ? rank : 0)) * tile_m,
+            (across * at.col + (across > 1 ? rank : 0)) * tile_n};
   }
 
   GEMM8_INLINE int first_step(int split) const {

@@ -1,6 +1,7 @@
 // `skinny`'s epilogue. Its sums lie with tokens along wgmma's columns, so they pass through shared memory to be turned
 // into rows of the output. With K split across a cluster, the same pass is the reduction: blocks take turns to own
 // eight tokens, every block has TMA copy its sums to the owner, and the owner adds them in a fixed order.
+// Blocks that hold parts of one group of the output exchange their tokens' maxima in the same way.
 #pragma once
 
 #include "cuda/amax.cuh"
@@ -22,34 +23,40 @@ class SkinnyEpilogue {
         params_(block.params),
         splits_(block.params.schedule.splits),
         octet_owner_(lane_index() % splits_) {
-    if (splits_ > 1 && !reuses_stages()) ptx::cluster_arrive();
+    if (block.exchanges() && !reuses_stages()) ptx::cluster_arrive();
   }
 
   template <class Accumulator>
   __device__ __forceinline__ void finish(const Accumulator (&total)[kTokens / 2], SharedAddress header_address) {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     const int tokens = min(kTokens, params_.problem.m - header.tile.row);
-    if (splits_ > 1 && reuses_stages()) ptx::cluster_arrive();
+    if (block_.exchanges() && reuses_stages()) ptx::cluster_arrive();
     ptx::sync_first<kThreads>();
     stage(total, tokens);
     if (splits_ > 1) ptx::publish_to_tma();
+    if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
-    if (splits_ > 1) exchange(tokens);
+    if (splits_ > 1) exchange_sums(tokens);
     if (params_.shortcut == Shortcut::plain && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
-      write<Accumulator, true>(header, header_address, tokens);
+      write_plain<Accumulator>(header, header_address, tokens);
     else
-      write<Accumulator, false>(header, header_address, tokens);
+      write_any<Accumulator>(header, header_address, tokens);
   }
 
   /// A block must outlive the copies that read its shared memory.
   __device__ void drain() const {
-    if (splits_ > 1) ptx::cluster_wait();
+    if (block_.exchanges()) ptx::cluster_wait();
   }
 
  private:
   static constexpr int kTokenBytes = 4 * kPitch, kOctetBytes = kOctet * kTokenBytes;
 
   __device__ bool reuses_stages() const { return params_.shared.epilogue == 0; }
+  __device__ bool quantizes_groups() const { return params_.shared.maxima != 0; }
+  __device__ SharedAddress maxima_of(int rank) const {
+    return block_.base + params_.shared.maxima + 4 * kTokens * rank;
+  }
+  __device__ float* maxima(int rank) const { return ptx::shared_pointer<float>(maxima_of(rank)); }
   __device__ SharedAddress staged() const { return block_.base + params_.shared.epilogue; }
   /// [this block's turn][sender][token][weight row]; without a split, the staged sums themselves.
   __device__ SharedAddress received() const { return block_.base + params_.shared.received; }
@@ -63,20 +70,39 @@ class SkinnyEpilogue {
       if (i / 4 * kOctet < tokens) own[(i / 4 * kOctet + i % 2) * kPitch + i / 2 % 2 * 8] = total[i];
   }
 
-  __device__ __forceinline__ void exchange(int tokens) const {
+  /// The first warp calls `send(barrier)`, which returns the bytes that this block will receive. A bulk copy cannot
+  /// target its own block, so a block's own share stays where it is.
+  template <class Send>
+  __device__ __forceinline__ void exchange(Send send) const {
     const SharedAddress barrier = block_.exchange_barrier();
     ptx::cluster_wait();  // now every block's barrier exists, and its buffer is free
     if (threadIdx.x < 32) {
-      const int octet = threadIdx.x, bytes = max(0, min(kOctet, tokens - octet * kOctet)) * kTokenBytes;
-      const int owner = octet_owner_, turn = octet - owner;
-      const int expected = __reduce_add_sync(~0U, owner == block_.rank ? bytes * splits_ : 0);
+      const int expected = send(barrier);
       if (threadIdx.x == 0) ptx::arrive_expecting(barrier, expected);
-      if (bytes > 0)
-        ptx::send_bytes(ptx::in_block(received() + (turn + block_.rank) * kOctetBytes, owner),
-                        staged() + octet * kOctetBytes, bytes, ptx::in_block(barrier, owner));
     }
     ptx::wait(barrier, 0);
     ptx::cluster_arrive();
+  }
+
+  __device__ __forceinline__ void exchange_sums(int tokens) const {
+    exchange([&](SharedAddress barrier) {
+      const int octet = threadIdx.x, bytes = max(0, min(kOctet, tokens - octet * kOctet)) * kTokenBytes;
+      const int owner = octet_owner_, turn = octet - owner;
+      if (bytes > 0 && owner != block_.rank)
+        ptx::send_bytes(ptx::in_block(received() + (turn + block_.rank) * kOctetBytes, owner),
+                        staged() + octet * kOctetBytes, bytes, ptx::in_block(barrier, owner));
+      return __reduce_add_sync(~0U, owner == block_.rank ? bytes * (splits_ - 1) : 0);
+    });
+  }
+
+  __device__ __forceinline__ void exchange_maxima() const {
+    exchange([&](SharedAddress barrier) {
+      const int peer = threadIdx.x, peers = params_.schedule.across;
+      const SharedAddress own = maxima_of(block_.rank);
+      if (peer < peers && peer != block_.rank)
+        ptx::send_bytes(ptx::in_block(own, peer), own, 4 * kTokens, ptx::in_block(barrier, peer));
+      return 4 * kTokens * (peers - 1);
+    });
   }
 
   template <class T>
@@ -84,53 +110,86 @@ class SkinnyEpilogue {
     T values[kRun];
   };
 
-  /// values = the sums of `kRun` weight rows from `row` on, added across the splits, scaled and with their bias.
+  /// `kRun` columns of one token.
+  struct Piece {
+    int token, col;  // within the tile
+    int count;       // of columns up to the tile's edge
+    SharedAddress sums;
+  };
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_piece(const Tile& tile, int tokens, Body&& body) const {
+    const int col = threadIdx.x % kRuns * kRun,
+              count = min(params_.schedule.tile_n, params_.problem.n - tile.col) - col;
+#pragma unroll 1
+    for (int owned = threadIdx.x / kRuns; count > 0; owned += kThreads / kRuns) {
+      const int turn = owned / kOctet * splits_, token = (turn + block_.split) * kOctet + owned % kOctet;
+      if (token >= tokens) break;
+      body(Piece{token, col, count, received() + (turn * kOctet + owned % kOctet) * kTokenBytes});
+    }
+  }
+
+  /// values = the sums of `kRun` weight rows from `row` on, added across the splits and scaled.
   template <class Accumulator>
-  __device__ __forceinline__ void project(float (&values)[kRun], SharedAddress sums, SharedAddress vectors, int token,
+  __device__ __forceinline__ void project(float (&values)[kRun], const Piece& piece, SharedAddress vectors,
                                           int row) const {
     const SharedLayout& shared = params_.shared;
-    Run<Accumulator> sum = *ptx::shared_pointer<Run<Accumulator>>(sums + 4 * row);
+    const auto from = [&](int split) {
+      const SharedAddress start =
+          split == block_.split ? staged() + piece.token * kTokenBytes : piece.sums + split * kOctetBytes;
+      return *ptx::shared_pointer<Run<Accumulator>>(start + 4 * row);
+    };
+    Run<Accumulator> sum = from(0);
 #pragma unroll 2
     for (int split = 1; split < splits_; ++split) {
-      const Run<Accumulator> more = *ptx::shared_pointer<Run<Accumulator>>(sums + 4 * (split * kOctet * kPitch + row));
+      const Run<Accumulator> more = from(split);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sum.values[i] += more.values[i];
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = sum.values[i];
     if constexpr (!V::variant().scales_steps()) {
-      const float token_scale = ptx::shared_pointer<float>(vectors + shared.token_scales)[token];
+      const float token_scale = ptx::shared_pointer<float>(vectors + shared.token_scales)[piece.token];
       const Run<float> scales = *ptx::shared_pointer<Run<float>>(vectors + shared.weight_scales + 4 * row);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) values[i] = values[i] * token_scale * scales.values[i];
     }
-    if (shared.bias) {
-      const Run<float> bias = *ptx::shared_pointer<Run<float>>(vectors + shared.bias + 4 * row);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] += bias.values[i];
-    }
   }
 
-  template <class Accumulator, bool Plain>
-  __device__ __forceinline__ void write(const TileHeader& header, SharedAddress vectors, int tokens) const {
+  __device__ __forceinline__ void add_bias(float (&values)[kRun], SharedAddress vectors, int row) const {
+    if (!params_.shared.bias) return;
+    const Run<float> bias = *ptx::shared_pointer<Run<float>>(vectors + params_.shared.bias + 4 * row);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] += bias.values[i];
+  }
+
+  template <class Accumulator>
+  __device__ __forceinline__ void write_plain(const TileHeader& header, SharedAddress vectors, int tokens) const {
+    using Out = Packet<V::variant().usual_output(), kRun>;
+    const Destination destination = header.destination;
+    const Tile tile = header.tile;
+    for_each_piece(tile, tokens, [&](const Piece& piece) {
+      float values[kRun];
+      project<Accumulator>(values, piece, vectors, piece.col);
+      add_bias(values, vectors, piece.col);
+      *reinterpret_cast<Out*>(destination.out + 2 * ((tile.row + piece.token) * destination.row_stride + tile.col +
+                                                     piece.col)) = Out::of(values);
+    });
+  }
+
+  template <class Accumulator>
+  __device__ __forceinline__ void write_any(const TileHeader& header, SharedAddress vectors, int tokens) const {
     const Problem& problem = params_.problem;
     const Destination destination = header.destination;
     const Tile tile = header.tile;
-    const int col = threadIdx.x % kRuns * kRun, columns = min(params_.schedule.tile_n, problem.n - tile.col);
     float amax = 0;
-#pragma unroll 1
-    for (int owned = threadIdx.x / kRuns; col < columns; owned += kThreads / kRuns) {
-      const int turn = owned / kOctet * splits_, token = (turn + block_.rank) * kOctet + owned % kOctet;
-      if (token >= tokens) break;
-      const SharedAddress sums = received() + (turn * kOctet + owned % kOctet) * kPitch * 4;
-      float values[kRun];
-      project<Accumulator>(values, sums, vectors, token, col);
-      if constexpr (Plain) {
-        using Out = Packet<V::variant().usual_output(), kRun>;
-        *reinterpret_cast<Out*>(destination.out + 2 * ((tile.row + token) * destination.row_stride + tile.col + col)) =
-            Out::of(values);
-        continue;
-      }
+    for_each_piece(tile, tokens, [&](const Piece& piece) {
+      const int row = tile.row + piece.token, col = tile.col + piece.col;
+      Run<float> run;
+      float (&values)[kRun] = run.values;
+      project<Accumulator>(values, piece, vectors, piece.col);
+      if (problem.stops_before_bias()) stop_before_bias(problem, values, tile.batch, row, col, piece.count);
+      add_bias(values, vectors, piece.col);
       if (problem.activation != Activation::none) {
         if (problem.accumulate == Accumulate::exact)
           activate<false>(values, problem.activation);
@@ -138,14 +197,39 @@ class SkinnyEpilogue {
           activate<true>(values, problem.activation);
         if (problem.gated()) {
           float up[kRun];
-          project<Accumulator>(up, sums, vectors, token, params_.schedule.tile_n + col);
+          project<Accumulator>(up, piece, vectors, params_.schedule.tile_n + piece.col);
+          add_bias(up, vectors, params_.schedule.tile_n + piece.col);
 #pragma unroll
           for (int i = 0; i < kRun; ++i) values[i] *= up[i];
         }
       }
-      destination.write(values, tile.row + token, tile.col + col, columns - col, amax);
-    }
-    if (!Plain && destination.tracks_amax) publish_amax(problem, amax);
+      destination.complete(values, row, col, piece.count, amax);
+      if (!quantizes_groups()) return destination.store(values, row, col, piece.count, destination.inverse_scale);
+      parked(piece) = run;
+      raise_atomically(maxima(block_.rank) + piece.token, amax_of_first(values, piece.count));
+    });
+    if (destination.tracks_amax) publish_amax(problem, amax);
+    if (quantizes_groups()) write_groups(destination, tile, tokens);
+  }
+
+  /// Finished values wait for their group's amax where their sums were.
+  __device__ static Run<float>& parked(const Piece& piece) {
+    return *ptx::shared_pointer<Run<float>>(piece.sums + 4 * piece.col);
+  }
+
+  __device__ __forceinline__ void write_groups(const Destination& destination, const Tile& tile, int tokens) const {
+    ptx::publish_to_tma();
+    ptx::sync_first<kThreads>();
+    if (block_.exchanges()) exchange_maxima();
+    for_each_piece(tile, tokens, [&](const Piece& piece) {
+      const Place at{tile.row + piece.token, tile.col + piece.col, true};
+      float amax = 0;
+#pragma unroll 1
+      for (int peer = 0; peer < params_.schedule.across; ++peer) amax = fmaxf(amax, maxima(peer)[piece.token]);
+      Run<float> run = parked(piece);
+      destination.store(run.values, at.row, at.col, piece.count,
+                        settle_group_scale(params_.problem, amax, tile.batch, at));
+    });
   }
 
   const Block& block_;

@@ -53,8 +53,8 @@ class HopperKernel final : public Kernel {
     return is_legal(entry_.variant, problem, config);
   }
 
-  bool writes_group_scales(const Problem& problem) const override {
-    return !entry_.variant.skinny() && entry_.variant.tile_n / problem.projections() % kGroup == 0;
+  bool writes_group_scales(const Problem& problem, const Config& config) const override {
+    return holds_whole_groups(entry_.variant, problem, config);
   }
 
   void launch(const Problem& problem, const Config& config, const Context& context) const override {

@@ -37,7 +37,7 @@ class WideEpilogue {
     patch.columns = min(params_.schedule.tile_n, params_.problem.n - patch.tile.col);
     if (patch.first_row >= params_.problem.m) return;
 
-    const Shortcut shortcut = patch.columns == kWidth ? params_.shortcut : Shortcut::none;
+    const Shortcut shortcut = patch.columns == params_.schedule.tile_n ? params_.shortcut : Shortcut::none;
     if (shortcut == Shortcut::plain) {
 #pragma unroll
       for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, false>(total, patch, first);
@@ -47,6 +47,16 @@ class WideEpilogue {
     } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated_to_e4m3) {
 #pragma unroll 1
       for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<DType::e4m3, true>(total, patch, first);
+    } else if (kWidth % (2 * kChunk) == 0 && shortcut == Shortcut::gated) {
+#pragma unroll 1
+      for (int first = 0; first < kWidth / 2; first += kChunk) {
+        Values values;
+        project<0>(values, total, patch, first);
+        activate<true>(values,
+                       params_.problem.activation == Activation::swiglu ? Activation::swiglu : Activation::geglu);
+        gate(values, total, patch, first);
+        store<kUsualType, true>(values, patch, first);
+      }
     } else {
       finish_any(total, patch);
     }
@@ -83,14 +93,10 @@ class WideEpilogue {
 #pragma unroll 1
     for (int first = 0; first < (by_groups ? round_up(patch.columns, kGroup) : patch.columns); first += kChunk) {
       Values values;
-      project<0>(values, total, patch, first);
+      project<0>(values, total, patch, first, !problem.stops_before_bias());
+      if (problem.stops_before_bias()) stop_and_add_bias(values, patch, first);
       activate<true>(values, problem.activation);
-      if (problem.gated()) {
-        Values up;
-        project<kWidth / 2>(up, total, patch, first);
-#pragma unroll
-        for (int i = 0; i < kValues; ++i) values[i] *= up[i];
-      }
+      if (problem.gated()) gate(values, total, patch, first);
       const auto place = [&](int i) { return place_of(patch, first, i); };
       if (problem.addend.present) patch.header.destination.template add_addend<true>(values, place);
       if (problem.amax.present) raise_amax(amax, values, place);
@@ -109,6 +115,39 @@ class WideEpilogue {
     if (problem.amax.present) publish_amax(problem, amax);
   }
 
+  template <class Accumulator>
+  __device__ __forceinline__ void gate(Values& values, const Accumulator (&total)[kWidth / 2], const Patch& patch,
+                                       int first) const {
+    Values up;
+    project<kWidth / 2>(up, total, patch, first);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] *= up[i];
+  }
+
+  __device__ __forceinline__ void stop_and_add_bias(Values& values, const Patch& patch, int first) const {
+    const Problem& problem = params_.problem;
+    const Matrix& copy = problem.out_before_bias;
+    const Place start = place_of(patch, first, 0);
+    char* to = copy.present ? copy.address(problem.batch, patch.tile.batch, start.row, start.col) : nullptr;
+    const float2* bias = pairs_of(patch, params_.shared.bias, first);
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      float pair[2]{values[i], values[i + 1]};
+      const auto rounded = Packet<DType::bf16, 2>::of(pair);
+      if (copy.present)
+        rounded.store(to + 2 * (i / 2 % 2 * 8 * copy.row_stride + i / 4 * 8 * copy.col_stride), copy.col_stride,
+                      place_of(patch, first, i).live + place_of(patch, first, i + 1).live);
+      if (problem.round_before_bias) rounded.widen(pair);
+      const float2 added = params_.shared.bias ? bias[i / 4 * 4] : float2{};
+      values[i] = pair[0] + added.x, values[i + 1] = pair[1] + added.y;
+    }
+  }
+
+  /// This thread's pairs of one of the header's vectors, from a column on.
+  __device__ static const float2* pairs_of(const Patch& patch, int vector, int first) {
+    return ptx::shared_pointer<float2>(patch.vectors + vector + 4 * first) + lane_index() % 4;
+  }
+
   template <DType Type>
   __device__ __forceinline__ static void divide(Values& values, const Patch& patch) {
     const float inverse_scale = patch.header.destination.inverse_scale;
@@ -125,17 +164,15 @@ class WideEpilogue {
   /// values = the sums of the chunk that starts `first` columns after `Offset`, scaled and with their bias.
   template <int Offset, class Accumulator>
   __device__ __forceinline__ void project(Values& values, const Accumulator (&total)[kWidth / 2], const Patch& patch,
-                                          int first) const {
+                                          int first, bool biased = true) const {
     pick<Offset, 0>(values, total, first, patch.row_scales);
-    const auto pairs_of = [&](int vector) {
-      return ptx::shared_pointer<float2>(patch.vectors + vector + 4 * (Offset + first)) + lane_index() % 4;
-    };
-    const float2 *scales = pairs_of(params_.shared.weight_scales), *bias = pairs_of(params_.shared.bias);
+    const float2* scales = pairs_of(patch, params_.shared.weight_scales, Offset + first);
+    const float2* bias = pairs_of(patch, params_.shared.bias, Offset + first);
     const auto element = [](const float2* pairs, int i) {
       const float2 pair = pairs[i / 4 * 4];
       return i % 2 ? pair.y : pair.x;
     };
-    if (params_.shared.bias) {
+    if (params_.shared.bias && biased) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) values[i] = values[i] * (kScales ? element(scales, i) : 1) + element(bias, i);
     } else if constexpr (kScales) {
@@ -188,12 +225,8 @@ class WideEpilogue {
       }
       top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
       top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
-      const float scale = dynamic_scale(top, problem.out.dtype);
-      inverse_scales[half] = __fdividef(1, scale);
-      const Place at = place_of(patch, first - kChunk, 2 * half);
-      if (lane_index() % 4 == 0 && at.live)
-        problem.out_group_scales.row(problem.batch, patch.tile.batch,
-                                     at.row)[at.col / kGroup * problem.out_group_scales.col_stride] = scale;
+      inverse_scales[half] =
+          settle_group_scale(problem, top, patch.tile.batch, place_of(patch, first - kChunk, 2 * half));
     }
     with_type_among<DType::e4m3, DType::e5m2>(problem.out.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;

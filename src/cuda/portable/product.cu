@@ -17,13 +17,23 @@ constexpr int kPitch = kSlabWords + 4;  // the padding spreads a fragment's eigh
 
 using Slab = std::uint32_t[kTile][kPitch];
 
+/// The columns that a block finishes together: one tile, or the tiles of a group that shares a scale.
+GEMM8_INLINE int strip_width(const Problem& problem) {
+  return problem.out_group_scales.present ? kGroup : kTile / problem.projections();
+}
+
+GEMM8_INLINE std::int64_t strip_count(const Problem& problem) {
+  return std::int64_t{ceil_div(problem.m, kTile)} * ceil_div(problem.n, strip_width(problem)) * problem.batch.count;
+}
+
 /// A tile's weight rows are its columns; under a gated activation, the gate's and then the up projection's.
 struct Tile {
-  __device__ Tile(const Problem& problem, std::int64_t index) : problem(problem), width(kTile / problem.projections()) {
-    const int tiles_m = ceil_div(problem.m, kTile), tiles_n = ceil_div(problem.n, width);
+  __device__ Tile(const Problem& problem, std::int64_t index, int part)
+      : problem(problem), width(kTile / problem.projections()) {
+    const int tiles_m = ceil_div(problem.m, kTile), strips = ceil_div(problem.n, strip_width(problem));
     row = index % tiles_m * kTile;
-    col = index / tiles_m % tiles_n * width;
-    batch = index / tiles_m / tiles_n;
+    col = index / tiles_m % strips * strip_width(problem) + part * width;
+    batch = index / tiles_m / strips;
     rows = min(kTile, problem.m - row);
     cols = min(width, problem.n - col);
   }
@@ -102,80 +112,126 @@ __device__ __forceinline__ void multiply(float (&sums)[2][4][4], const Slab& tok
   }
 }
 
-__device__ __forceinline__ void write_tile(const Problem& problem, const Tile& tile, const Slab& sums) {
-  constexpr int kRun = 4;
-  const Destination destination(problem, tile.batch);
+constexpr int kRun = 4;
+using Run = float[kRun];
+
+/// Calls `body(row, col)` for each of this thread's runs of a tile.
+template <class Body>
+__device__ __forceinline__ void for_each_run(const Tile& tile, Body&& body) {
   const int col = threadIdx.x * kRun % tile.width;
-  float amax = 0;
 #pragma unroll 1
   for (int row = threadIdx.x * kRun / tile.width; row < tile.rows && col < tile.cols;
-       row += kThreads * kRun / tile.width) {
+       row += kThreads * kRun / tile.width)
+    body(row, col);
+}
+
+/// Calls `use(values, row, col)` for each run, with every step before the output's scale done.
+template <class Use>
+__device__ __forceinline__ void finish_tile(const Tile& tile, const Destination& destination, const Slab& sums,
+                                            Use&& use) {
+  const Problem& problem = tile.problem;
+  float amax = 0;
+  for_each_run(tile, [&](int row, int col) {
     const float token_scale = epilogue_scale(problem, problem.scale_a, tile.batch, tile.token(row));
-    const auto project = [&](float (&values)[kRun], int first) {
+    const auto project = [&](Run& values, int first) {
       const Projection& weight = tile.projection(first);
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
         values[i] = __uint_as_float(sums[row][first + i]) * token_scale *
-                        epilogue_scale(problem, weight.scale, tile.batch, tile.weight_row(first + i)) +
-                    vector_element(weight.bias, problem.batch, tile.batch, tile.weight_row(first + i));
+                    epilogue_scale(problem, weight.scale, tile.batch, tile.weight_row(first + i));
+      if (problem.stops_before_bias())
+        stop_before_bias(problem, values, tile.batch, tile.row + row, tile.col + col, tile.cols - col);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        values[i] += vector_element(weight.bias, problem.batch, tile.batch, tile.weight_row(first + i));
     };
-    float values[kRun], up[kRun]{1, 1, 1, 1};
+    Run values, up{1, 1, 1, 1};
     project(values, col);
     activate<false>(values, problem.activation);
     if (problem.gated()) project(up, tile.width + col);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] *= up[i];
-    destination.write(values, tile.row + row, tile.col + col, tile.cols - col, amax);
-  }
+    destination.complete(values, tile.row + row, tile.col + col, tile.cols - col, amax);
+    use(values, row, col);
+  });
   if (problem.amax.present) publish_amax(problem, amax);
 }
 
-GEMM8_INLINE std::int64_t tile_count(const Problem& problem) {
-  return std::int64_t{ceil_div(problem.m, kTile)} * ceil_div(problem.n, kTile / problem.projections()) *
-         problem.batch.count;
-}
-
-/// `Total` is int for int8 x int8: a slab's sum is below 2^24, so fp32 holds it exactly.
+/// Leaves a tile's sums in `tokens`. `Total` is int for int8 x int8: a slab's sum is below 2^24, so fp32 holds it
+/// exactly.
 template <DType Widened, class Total>
-__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Problem problem) {
+__device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
   constexpr int kSlabK = kSlabWords * 4 / size_of(Widened);
-  __shared__ alignas(16) Slab tokens, weights;
+  __shared__ alignas(16) Slab weights;
   __shared__ const char* row_starts[2 * kTile];
   __shared__ float scales[2 * kTile];  // like row_starts: the tokens', then the weights'
+  const Problem& problem = tile.problem;
+  const bool is_token = threadIdx.x < kTile;
+  const int own = threadIdx.x % kTile, own_row = is_token ? tile.token(own) : tile.weight_row(own);
+  const ScaleGrid& own_scale = is_token ? problem.scale_a : tile.projection(own).scale;
+  row_starts[threadIdx.x] = (is_token ? problem.a : tile.projection(own).b).address(problem.batch, tile.batch, own_row);
+  __syncthreads();
+
+  Total total[2][4][4]{};
+  for (int left = problem.k; left > 0; left -= kSlabK) {
+    const int first_k = problem.k - left;
+    load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, first_k, left);
+    load_slab<Widened>(
+        weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; }, first_k, left);
+    scales[threadIdx.x] =
+        problem.scales_vary_along_k() ? own_scale.at(problem.batch, tile.batch, own_row, first_k / kGroup) : 1;
+    __syncthreads();
+    float sums[2][4][4]{};
+    multiply<Widened>(sums, tokens, weights);
+    for_each_sum([&](int i, int j, int part) {
+      total[i][j][part] +=
+          static_cast<Total>(sums[i][j][part] * scales[row_of(i, part)] * scales[kTile + col_of(j, part)]);
+    });
+    __syncthreads();
+  }
+  for_each_sum([&](int i, int j, int part) {
+    tokens[row_of(i, part)][col_of(j, part)] = __float_as_uint(static_cast<float>(total[i][j][part]));
+  });
+  __syncthreads();
+}
+
+template <DType Widened, class Total>
+__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Problem problem) {
+  __shared__ alignas(16) Slab sums;
+  __shared__ float row_maxima[kTile];
+  Packet<DType::fp32, kRun> parked[kTile * kGroup / kThreads / kRun];  // a group's runs, until its amax is known
+  const bool by_groups = problem.out_group_scales.present;
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
-  for (std::int64_t index = blockIdx.x; index < tile_count(problem); index += gridDim.x) {
-    const Tile tile(problem, index);
-    const bool is_token = threadIdx.x < kTile;
-    const int own = threadIdx.x % kTile, own_row = is_token ? tile.token(own) : tile.weight_row(own);
-    const ScaleGrid& own_scale = is_token ? problem.scale_a : tile.projection(own).scale;
-    row_starts[threadIdx.x] =
-        (is_token ? problem.a : tile.projection(own).b).address(problem.batch, tile.batch, own_row);
-    __syncthreads();
-
-    Total total[2][4][4]{};
-    for (int left = problem.k; left > 0; left -= kSlabK) {
-      const int first_k = problem.k - left;
-      load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, first_k, left);
-      load_slab<Widened>(
-          weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; }, first_k, left);
-      scales[threadIdx.x] =
-          problem.scales_vary_along_k() ? own_scale.at(problem.batch, tile.batch, own_row, first_k / kGroup) : 1;
-      __syncthreads();
-      float sums[2][4][4]{};
-      multiply<Widened>(sums, tokens, weights);
-      for_each_sum([&](int i, int j, int part) {
-        total[i][j][part] +=
-            static_cast<Total>(sums[i][j][part] * scales[row_of(i, part)] * scales[kTile + col_of(j, part)]);
+  for (std::int64_t index = blockIdx.x; index < strip_count(problem); index += gridDim.x) {
+    const Tile first(problem, index, 0);
+    const Destination destination(problem, first.batch);
+    const int parts = ceil_div(min(strip_width(problem), problem.n - first.col), first.width);
+    if (threadIdx.x < kTile) row_maxima[threadIdx.x] = 0;
+    for (int part = 0, count = 0; part < parts; ++part) {
+      const Tile tile(problem, index, part);
+      sum_tile<Widened, Total>(tile, sums);
+      finish_tile(tile, destination, sums, [&](Run& values, int row, int col) {
+        if (!by_groups)
+          return destination.store(values, tile.row + row, tile.col + col, tile.cols - col, destination.inverse_scale);
+        raise_atomically(&row_maxima[row], amax_of_first(values, tile.cols - col));
+        parked[count++] = parked->of(values);
       });
-      __syncthreads();
     }
-    for_each_sum([&](int i, int j, int part) {
-      tokens[row_of(i, part)][col_of(j, part)] = __float_as_uint(static_cast<float>(total[i][j][part]));
-    });
+    if (!by_groups) continue;
     __syncthreads();
-    write_tile(problem, tile, tokens);
+    for (int part = 0, count = 0; part < parts; ++part) {
+      const Tile tile(problem, index, part);
+      for_each_run(tile, [&](int row, int col) {
+        const Place at{tile.row + row, tile.col + col, true};
+        Run values;
+        parked[count++].widen(values);
+        destination.store(values, at.row, at.col, tile.cols - col,
+                          settle_group_scale(problem, row_maxima[row], tile.batch, at));
+      });
+    }
+    __syncthreads();
   }
 }
 
@@ -196,7 +252,10 @@ class PortableKernel final : public Kernel {
                           : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
                                                                                   : product<DType::fp16, float>;
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = cuda::blocks_for(tile_count(problem)), .threads = kThreads}, &problem, context);
+                        {.blocks = cuda::blocks_for(strip_count(problem)),
+                         .threads = kThreads,
+                         .may_start_early = problem.overlap >= 0},
+                        &problem, context);
   }
 };
 

@@ -66,17 +66,23 @@ class Divider {
   bool ordinary_;
 };
 
-/// Stores the first `count` of values / scale. An fp32 `out` keeps a norm for a later pass.
+/// values / scale. An fp32 `Out` keeps a norm for a later pass.
 template <DType Out>
-__device__ __forceinline__ void store_run(const Run& values, const Divider& divider, char* to, std::int64_t stride,
-                                          int count) {
+__device__ __forceinline__ Packet<Out, kRun> quantize_run(const Run& values, const Divider& divider) {
   Run quotients;
   divider.divide(values, quotients);
   if constexpr (is_fp8(Out)) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) quotients[i] = keep_non_finite(quotients[i], values[i]);
   }
-  Packet<Out, kRun>::of(quotients).store(to, stride, count);
+  return Packet<Out, kRun>::of(quotients);
+}
+
+/// Stores the first `count` of them.
+template <DType Out>
+__device__ __forceinline__ void store_run(const Run& values, const Divider& divider, char* to, std::int64_t stride,
+                                          int count) {
+  quantize_run<Out>(values, divider).store(to, stride, count);
 }
 
 }  // namespace gemm8::detail::cuda

@@ -20,15 +20,6 @@ struct Job {
   Cast cast;
 };
 
-__device__ float block_max(float magnitude) {
-  __shared__ float of_warp[kThreads / 32];
-  magnitude = warp_max(magnitude);
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = magnitude;
-  __syncthreads();
-  return warp_max(of_warp[threadIdx.x % (kThreads / 32)]);
-}
-
 template <DType In>
 __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
     quantize_by_tiles(const __grid_constant__ Job job) {
@@ -70,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
       for (int i = threadIdx.x; i < job.partial_count; i += kThreads) amax = fmaxf(amax, job.partial_maxima[i]);
     }
     if (by_block || by_tensor) {
-      scale = cast.scale_for(block_max(amax));
+      scale = cast.scale_for(block_max<kThreads>(amax));
       if (threadIdx.x == 0 && (by_block || index == 0)) *scales = scale;
     }
     const bool given_by_row = !cast.computes_scale && cast.scale.varies_by_row();
@@ -101,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
     });
   }
   if (job.only_finds_amax) {
-    amax = block_max(amax);
+    amax = block_max<kThreads>(amax);
     if (threadIdx.x == 0) job.partial_maxima[blockIdx.x] = amax;
   }
 }

@@ -11,6 +11,7 @@ constexpr int kThreads = 256;
 
 /// Cuts each batch entry into patches, which blocks take in turn.
 struct Patches {
+  Patches() = default;
   GEMM8_INLINE Patches(const Copy& copy, int rows, int cols)
       : rows(rows),
         cols(cols),
@@ -37,9 +38,15 @@ struct Job {
   Copy copy;
 };
 
+/// A ragged K misaligns all the operands, and one launch serves them.
+struct Jobs {
+  Job each[3];
+};
+
 /// Contiguous rows at any alignment, into aligned ones. A warp takes 512 bytes of each of four rows.
 constexpr int kRealignRows = 32, kRealignBytes = 512;
-__global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Jobs jobs) {
+  const Job& job = jobs.each[blockIdx.y];
   const Copy& copy = job.copy;
   const int size = size_of(copy.from.dtype);
   job.patches.for_each([&](int batch, int first_row, int first_col) {
@@ -139,22 +146,30 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Job j
 }  // namespace
 
 /// A copy that keeps the type is a repack, whose rows are aligned and padded to 16 bytes.
-void launch(const Copy& copy, const Context& context) {
-  const auto start = [&](void (*kernel)(Job), int rows, int cols) {
-    const Job job{Patches(copy, rows, cols), copy};
-    launch_kernel(reinterpret_cast<const void*>(kernel), {.blocks = blocks_for(job.patches.count), .threads = kThreads},
-                  &job, context);
-  };
-  const int size = size_of(copy.from.dtype);
-  if (copy.moves_bits() && copy.from.col_stride == 1)
-    start(realign, kRealignRows, kRealignBytes / size);
-  else if (copy.moves_bits() && copy.from.row_stride == 1)
-    start(size == 1   ? transpose<DType::int8>
-          : size == 2 ? transpose<DType::bf16>
-                      : transpose<DType::fp32>,
-          128 / size, 128 / size);
-  else
-    start(gather, kGatherRows, kGroup);
+void launch(std::span<const Copy> copies, const Context& context) {
+  Jobs realigned{};
+  dim3 blocks(0, 0);
+  for (const Copy& copy : copies) {
+    const auto start = [&](void (*kernel)(Job), int rows, int cols) {
+      const Job job{Patches(copy, rows, cols), copy};
+      launch_kernel(reinterpret_cast<const void*>(kernel),
+                    {.blocks = blocks_for(job.patches.count), .threads = kThreads}, &job, context);
+    };
+    const int size = size_of(copy.from.dtype);
+    if (copy.moves_bits() && copy.from.col_stride == 1) {
+      const Job& job = realigned.each[blocks.y++] = {Patches(copy, kRealignRows, kRealignBytes / size), copy};
+      blocks.x = std::max(blocks.x, blocks_for(job.patches.count));
+    } else if (copy.moves_bits() && copy.from.row_stride == 1) {
+      start(size == 1   ? transpose<DType::int8>
+            : size == 2 ? transpose<DType::bf16>
+                        : transpose<DType::fp32>,
+            128 / size, 128 / size);
+    } else {
+      start(gather, kGatherRows, kGroup);
+    }
+  }
+  if (blocks.y > 0)
+    launch_kernel(reinterpret_cast<const void*>(realign), {.blocks = blocks, .threads = kThreads}, &realigned, context);
 }
 
 }  // namespace gemm8::detail::cuda
