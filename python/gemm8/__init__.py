@@ -1,22 +1,39 @@
 """8-bit matrix multiplication for PyTorch, on the CPU and CUDA devices."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 import torch as _torch  # noqa: F401 - first, so that the library shares its OpenMP runtime
 
+from gemm8 import nn
 from gemm8._core import version as __version__
 from gemm8._error import Error
 from gemm8._layers import linear, mlp
 from gemm8._matmul import explain, scaled_mm
+from gemm8._models.convert import convert
+from gemm8._models.load import from_pretrained
 from gemm8._quantize import Quantized, dequantize, quantize, rms_norm_quantize
+from gemm8._tuning import autotune
 
 __all__ = [
     "Error",
     "Quantized",
     "__version__",
+    "autotune",
+    "convert",
     "dequantize",
     "explain",
+    "from_pretrained",
     "linear",
     "mlp",
+    "nn",
     "quantize",
     "rms_norm_quantize",
     "scaled_mm",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("compat", "training"):
+        return _importlib.import_module(f"gemm8.{name}")
+    raise AttributeError(f"module 'gemm8' has no attribute {name!r}")

@@ -107,27 +107,23 @@ def _split(function: str, name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def _empty_linear(call: SimpleNamespace) -> Any:
+def empty_linear(call: SimpleNamespace) -> Any:
     halved = call.activation in GATED_ACTIVATIONS and call.second_weight is None
     width = call.weight.shape[0] // 2 if halved else call.weight.shape[0]
     return call.x.new_empty((*call.x.shape[:-1], width), dtype=call.out_dtype)
 
 
-_LINEAR = Operator(
-    "linear",
-    _core.linear,
-    """Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight, Tensor? second_scale,
-    Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual, ScalarType out_dtype,
-    Scale out_scale, bool constant_weight""",
-    "Tensor",
-    _empty_linear,
-)
-_MLP = Operator(
-    "mlp",
-    _core.mlp,
-    """Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale,
+def empty_mlp(call: SimpleNamespace) -> Any:
+    return call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype)
+
+
+# All but the last, which is the promise that the weights are constant.
+LINEAR_PARAMETERS = """Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight,
+    Tensor? second_scale, Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual,
+    ScalarType out_dtype, Scale out_scale"""
+MLP_PARAMETERS = """Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale,
     Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor? down_scale, Tensor? down_bias, str? input_scaling,
-    str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights""",
-    "Tensor",
-    lambda call: call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype),
-)
+    str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype"""
+
+_LINEAR = Operator("linear", _core.linear, f"{LINEAR_PARAMETERS}, bool constant_weight", "Tensor", empty_linear)
+_MLP = Operator("mlp", _core.mlp, f"{MLP_PARAMETERS}, bool constant_weights", "Tensor", empty_mlp)

@@ -50,6 +50,7 @@ def quantize(
     scale: Tensor | float | None = None,
     power_of_two: bool = False,
     amax_limit: float | None = None,
+    out: Tensor | None = None,
 ) -> Quantized:
     """Rounds `x / scale` to nearest even in 8 bits. Finite values saturate. K is the last axis.
 
@@ -61,15 +62,21 @@ def quantize(
             `scaling`, says what shares it.
         power_of_two: Rounds a computed scale up to a power of two.
         amax_limit: Caps the magnitude that a scale is computed from.
+        out: Receives the stored values. It needs a static scale, and has the shape of `x` and the type `dtype`.
     """
-    if scale is None:
+    if scale is None and out is None:
         return Quantized(*_QUANTIZE.call(x, scaling, dtype, power_of_two, amax_limit))
-    data = _QUANTIZE_STATIC.call(x, scaling, dtype, power_of_two, amax_limit, scale)
+    if scale is None:
+        raise Error("gemm8.quantize: out is given, but there is no static scale. Pass scale, or leave out unset.")
+    if out is None:
+        out = _QUANTIZE_STATIC.call(x, scaling, dtype, power_of_two, amax_limit, scale)
+    else:
+        _QUANTIZE_OUT.call(x, scaling, dtype, power_of_two, amax_limit, scale, out)
     if not isinstance(scale, Tensor):
         scale = x.new_full((1,) * x.dim(), scale, dtype=torch.float32)
     elif scale.dim() != x.dim():  # one element, or one for each row
         scale = scale.reshape(scale.numel(), *(1,) * (x.dim() - 1))
-    return Quantized(data, scale.float())
+    return Quantized(out, scale.float())
 
 
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -123,6 +130,9 @@ _QUANTIZE_STATIC = Operator(
     f"{_QUANTIZE_PARAMETERS}, Scale scale",
     "Tensor",
     lambda call: call.x.new_empty(call.x.shape, dtype=call.dtype),
+)
+_QUANTIZE_OUT = Operator(
+    "quantize_out", _core.quantize, f"{_QUANTIZE_PARAMETERS}, Scale scale, Tensor(a!) out", "()", lambda _: None
 )
 _DEQUANTIZE = Operator(
     "dequantize",

@@ -1,0 +1,1 @@
+"""Whole models for inference. Only `load` and `save` import transformers."""

@@ -1,0 +1,293 @@
+"""Fewer launches and Python calls for the blocks of the architectures that gemm8 knows.
+
+A fused block is the same object with a subclass of its own class, so its names, hooks and attributes stay. On each call
+it checks that its parts are still the ones it planned for and have no hooks. Otherwise the original `forward` runs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+
+from gemm8._models import promise, scheme
+from gemm8._models.projections import Projections
+from gemm8._operands import GATED_ACTIVATIONS, default_dtype
+from gemm8._quantize import Quantized, rms_norm_quantize
+from gemm8.nn import Linear
+
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+}
+_GATED = dict(zip(("silu", "gelu_tanh"), GATED_ACTIVATIONS, strict=True))
+_LLAMA_LIKE = [
+    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}"
+    for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+]
+
+
+def class_path(module: object) -> str:
+    """Recognises a class without importing its package."""
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _take_one_input(*layers: Any) -> bool:
+    """Whether they are all quantised, and all would quantise an input in the same way."""
+    if not all(type(layer) is Linear and not layer.weight_data.is_meta for layer in layers):
+        return False
+    ways = {
+        (
+            layer.weight_data.dtype,
+            layer.scaling,
+            layer.input_scaling,
+            layer.power_of_two,
+            layer.amax_limit,
+            layer.bias is None,
+            None if layer.input_scale is None else layer.input_scale.item(),
+        )
+        for layer in layers
+    }
+    return len(ways) == 1
+
+
+class Fused(torch.nn.Module):
+    _PARTS: ClassVar[tuple[str, ...]]  # the children that the fused path does not call as modules, or relies on
+    _parts: tuple[Any, ...] = ()  # empty unless they can be fused
+
+    def _can_fuse(self, *parts: Any) -> bool:
+        raise NotImplementedError
+
+    def _plan(self) -> None:
+        parts = tuple(self._modules.get(name) for name in self._PARTS)
+        self._parts = parts if self._can_fuse(*parts) else ()
+
+    def _ready(self) -> bool:
+        if not self._parts or torch.is_grad_enabled():
+            return False
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        for name, part in zip(self._PARTS, self._parts, strict=True):
+            # accelerate hooks a module by replacing its forward method.
+            hooked = part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__
+            if hooked or self._modules[name] is not part:
+                return False
+        return True
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fused":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._plan()
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        state["_parts"], state["_joined"] = (), None  # planned again for the copy
+        return _restore, (type(self).__bases__[-1],), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._plan()
+
+
+class _Mlp(Fused):
+    """Its parts are the activation, then the down projection, then one or two up projections."""
+
+    _activation: str | None
+
+    def _can_fuse(self, *parts: Any) -> bool:
+        activation, down, *ups = parts
+        name = _ACTIVATIONS.get(class_path(activation), "")
+        self._activation = _GATED.get(name) if len(ups) == 2 else name
+        return bool(self._activation) and _take_one_input(*ups) and _take_one_input(down)
+
+    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+        down, first = self._parts[1:3]
+        up: tuple[Tensor | None, ...] = (first.weight_data, first.weight_scale, None, None, first.bias, None)
+        if len(self._parts) == 4:
+            second = self._parts[3]
+            up = (up[0], up[1], second.weight_data, second.weight_scale, up[4], second.bias)
+        data, scale, bias = down.weight_data, down.weight_scale, down.bias
+        if down.input_scaling == first.input_scaling and not down._shapes_input_scales:
+            options = (down.input_scaling, self._activation, down.input_scale, residual, dtype)
+            out: Tensor = promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
+            return out
+        hidden = promise.LINEAR.call(x, x_scale, *up, first.input_scaling, self._activation, None, dtype, None)
+        x, x_scale = down._operand(hidden)
+        out = promise.LINEAR.call(
+            x, x_scale, data, scale, None, None, bias, None, down.input_scaling, None, residual, dtype, None
+        )
+        return out
+
+
+class _GatedMlp(_Mlp):
+    _PARTS = ("act_fn", "down_proj", "gate_proj", "up_proj")
+
+    def forward(self, x: Tensor) -> Any:
+        if not self._ready():
+            return super().forward(x)
+        data, scale = self._parts[2]._operand(x)
+        return self._run(data, scale, default_dtype(x))
+
+
+class _Gpt2Mlp(_Mlp):
+    _PARTS = ("act", "c_proj", "c_fc")
+    dropout: torch.nn.Module
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        if not self._ready():
+            return super().forward(hidden_states)
+        data, scale = self._parts[2]._operand(hidden_states)
+        return self.dropout(self._run(data, scale, default_dtype(hidden_states)))
+
+
+class _Attention(Fused):
+    """The query, key and value weights are slices of one, if their scales allow it. Else they only share an input."""
+
+    _PARTS = ("q_proj", "k_proj", "v_proj", "o_proj")
+    _joined: tuple[Quantized, list[Quantized]] | None = None  # the whole, and the slices that the layers were given
+
+    def _can_fuse(self, *parts: Any) -> bool:
+        return _take_one_input(*parts[:3])
+
+    def _plan(self) -> None:
+        super()._plan()
+        if not self._parts:
+            self._joined = None
+        elif self._whole() is None:
+            self._joined = _join(self._parts[:3])
+
+    def _whole(self) -> Quantized | None:
+        if self._joined is None:
+            return None
+        whole, slices = self._joined
+        for layer, part in zip(self._parts[:3], slices, strict=True):
+            if layer.weight_data is not part.data or layer.weight_scale is not part.scale:
+                return None
+        return whole
+
+    def _bias(self, dtype: torch.dtype) -> Tensor | None:
+        """Biases are parameters, which others may replace or train, so no copy of them is kept."""
+        return None if self._parts[0].bias is None else torch.cat([layer.bias.to(dtype) for layer in self._parts[:3]])
+
+    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+        layers, whole = self._parts[:3], self._whole()
+        if whole is None:
+            results = [
+                layer._product(x, x_scale, layer.weight_data, layer.weight_scale, layer.bias, dtype) for layer in layers
+            ]
+        else:
+            together = layers[0]._product(x, x_scale, whole.data, whole.scale, self._bias(dtype), dtype)
+            results = together.split_with_sizes([layer.out_features for layer in layers], -1)
+        return super().forward(Projections(x.shape, layers, results), *args, **kwargs)
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._ready():
+            return super().forward(hidden_states, *args, **kwargs)
+        data, scale = self._parts[0]._operand(hidden_states, shared=self._whole() is None)
+        return self._run(data, scale, default_dtype(hidden_states), *args, **kwargs)
+
+
+def _join(layers: tuple[Linear, ...]) -> tuple[Quantized, list[Quantized]] | None:
+    scaling = "row" if layers[0].scaling == "tensor" else layers[0].scaling
+    if scaling == "block" and any(layer.out_features % scheme.GROUP for layer in layers[:-1]):
+        return None
+    if len({layer.weight_data.device for layer in layers}) > 1:
+        return None
+    with torch.inference_mode(False):
+        scales = [layer.weight_scale.expand(scheme.scale_shape(layer.weight_data.shape, scaling)) for layer in layers]
+        # Group scales keep K as their slow axis, as the kernels like it.
+        scale = torch.cat([each.mT for each in scales], 1).mT if scaling == "group" else torch.cat(scales)
+        data = torch.cat([layer.weight_data.view(torch.uint8) for layer in layers]).view(layers[0].weight_data.dtype)
+        rows, scale_rows = [layer.out_features for layer in layers], [len(each) for each in scales]
+        pairs = zip(data.split(rows), scale.split(scale_rows), strict=True)
+        slices = [Quantized(rows.detach(), scale.detach()) for rows, scale in pairs]
+    for layer, part in zip(layers, slices, strict=True):
+        layer.weight_data, layer.weight_scale, layer.scaling = part.data, part.scale, scaling
+    return Quantized(data, scale), slices
+
+
+class _DecoderLayer(Fused):
+    """Each norm quantises its result, and the two residual sums happen inside other kernels."""
+
+    _PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
+
+    def _can_fuse(self, *parts: Any) -> bool:
+        first_norm, attention, second_norm, mlp = parts
+        norms = [f"{family}RMSNorm" for family in _LLAMA_LIKE]
+        return (
+            all(class_path(norm) in norms for norm in (first_norm, second_norm))
+            and isinstance(attention, _Attention)
+            and isinstance(mlp, _GatedMlp)
+            and _takes_a_norm(attention.q_proj)
+            and _takes_a_norm(mlp.gate_proj)
+        )
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or not self._ready():
+            return super().forward(hidden_states, *args, **kwargs)
+        first_norm, attention, second_norm, mlp = self._parts
+        dtype = hidden_states.dtype
+        if not (attention._ready() and mlp._ready() and default_dtype(hidden_states) == dtype):
+            return super().forward(hidden_states, **kwargs)
+
+        scaling = attention._parts[0].input_scaling
+        x = rms_norm_quantize(hidden_states, first_norm.weight, first_norm.variance_epsilon, scaling)
+        total, _ = attention._run(x.data, x.scale, dtype, **{"attention_mask": None, **kwargs})
+        # The sum goes into attention's result, which nobody else holds.
+        scaling = mlp._parts[2].input_scaling
+        x = rms_norm_quantize(hidden_states, second_norm.weight, second_norm.variance_epsilon, scaling, residual=total)
+        return mlp._run(x.data, x.scale, dtype, total)
+
+
+def _takes_a_norm(layer: Any) -> bool:
+    """Whether `rms_norm_quantize` quantises as this layer would."""
+    return (
+        type(layer) is Linear
+        and layer.weight_data.dtype != torch.int8
+        and layer.input_scaling in ("row", "group")
+        and not layer._shapes_input_scales
+    )
+
+
+_FUSIONS: dict[str, type[Fused]] = {
+    "transformers.models.gpt2.modeling_gpt2.GPT2MLP": _Gpt2Mlp,
+    **{f"{family}MLP": _GatedMlp for family in _LLAMA_LIKE},
+    **{f"{family}Attention": _Attention for family in _LLAMA_LIKE},
+    **{f"{family}DecoderLayer": _DecoderLayer for family in _LLAMA_LIKE},
+}
+
+
+@functools.cache
+def _fused_class(original: type) -> type[Fused]:
+    # It keeps the name, by which transformers and accelerate find a model's blocks.
+    return type(original.__name__, (_FUSIONS[f"{original.__module__}.{original.__qualname__}"], original), {})
+
+
+def _restore(original: type) -> Fused:
+    """Pickles name this function and `_replan`."""
+    return object.__new__(_fused_class(original))
+
+
+def _replan(module: Fused, incompatible_keys: object) -> None:
+    module._plan()
+
+
+def fuse(model: torch.nn.Module) -> list[str]:
+    """Fuses the blocks that it knows, and returns their names."""
+    fused = []
+    for name, module in reversed(list(model.named_modules())):  # children first
+        if class_path(module) in _FUSIONS:
+            original: type = type(module)
+            module.__class__ = _fused_class(original)
+            module.register_load_state_dict_post_hook(_replan)
+        if isinstance(module, Fused):
+            module._plan()
+            if module._parts:
+                fused.append(name)
+    return fused[::-1]

@@ -1,0 +1,47 @@
+"""How a layer is quantised, and the checks of it."""
+
+import math
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from gemm8._error import Error
+from gemm8._layers import InputScaling
+from gemm8._quantize import Scaling
+
+SCALINGS: tuple[Scaling, ...] = get_args(Scaling)
+NARROW_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GROUP = 128
+
+
+class Inputs(NamedTuple):
+    """How a layer quantises its input."""
+
+    scaling: InputScaling = "auto"
+    scale: Tensor | None = None  # static
+    power_of_two: bool = False
+    amax_limit: float | None = None
+
+
+def scale_shape(shape: tuple[int, ...], scaling: Scaling) -> tuple[int, int]:
+    """The grid over a weight of [N, K]."""
+    rows, groups = shape[0], math.ceil(shape[1] / GROUP)
+    grids = {"tensor": (1, 1), "row": (rows, 1), "group": (rows, groups), "block": (math.ceil(rows / GROUP), groups)}
+    return grids[scaling]
+
+
+def check_choice(function: str, name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise Error(f"gemm8.{function}: {name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+
+
+def check_options(function: str, scaling: Scaling, weight_dtype: torch.dtype, input_scaling: InputScaling) -> None:
+    check_choice(function, "scaling", scaling, SCALINGS)
+    check_choice(function, "weight_dtype", weight_dtype, NARROW_DTYPES)
+    check_input_scaling(function, input_scaling)
+
+
+def check_input_scaling(function: str, input_scaling: InputScaling) -> None:
+    check_choice(function, "input_scaling", input_scaling, ("auto", "tensor", "row", "group", None))
