@@ -33,6 +33,10 @@ def scaled_mm(
     accumulate: Accumulate = "precise",
     constant_b: bool = False,
     backend: Backend = "auto",
+    out_before_bias: Tensor | None = None,
+    round_before_bias: bool = False,
+    overlap: float | None = None,
+    prefetch: float | None = None,
 ) -> Tensor:
     """`(activation((a * scale_a) @ (b * scale_b) + bias) + addend) / out_scale`, with any strides.
 
@@ -56,17 +60,28 @@ def scaled_mm(
         constant_b: A promise that the host has synchronised since `b` and `scale_b` were last written, and that no
             queued work writes them. They then stream in while earlier kernels finish.
         backend: "native" is gemm8's own kernels.
+        out_before_bias: bfloat16, with the result's shape. Receives the scaled product, before bias and activation.
+        round_before_bias: Rounds the scaled product to bfloat16 before the bias is added, as a chain of separate
+            kernels does. Neither this nor `out_before_bias` goes with a gated activation.
+        overlap: On Hopper, the share of K, up to 1, after which the next kernel may start. By default it may start at
+            once. A negative number turns dependent launch off.
+        prefetch: On Hopper, the share of `b`, up to 1, that is sent to L2 while the previous kernel ends. By default,
+            or if it is negative, the planner chooses.
     """
-    a, scale_a = unpack("scaled_mm", "a", a, "scale_a", scale_a)
-    b, scale_b = unpack("scaled_mm", "b", b, "scale_b", scale_b)
-    if out_dtype is None and out is None:
-        out_dtype = default_dtype(a, b)
-    shared = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend)
+    if type(a) is not Tensor or type(b) is not Tensor:  # a small product takes less time than the Python around it
+        a, scale_a = unpack("scaled_mm", "a", a, "scale_a", scale_a)
+        b, scale_b = unpack("scaled_mm", "b", b, "scale_b", scale_b)
     if out is not None:
-        _SCALED_MM_OUT.call(*shared, amax, out)
-        return out
-    result: Tensor = _SCALED_MM.call(*shared) if amax is None else _SCALED_MM_AMAX.call(*shared, amax)
-    return result
+        operator = _SCALED_MM_OUT
+    else:
+        operator = _SCALED_MM if amax is None and out_before_bias is None else _SCALED_MM_SIDE_OUTPUTS
+        if out_dtype is None:
+            out_dtype = default_dtype(a, b)
+    result: Tensor = operator.call(
+        a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend,
+        amax, out, out_before_bias, round_before_bias, overlap, prefetch,
+    )  # fmt: skip
+    return result if out is None else out
 
 
 class Explanation(str):
@@ -107,13 +122,17 @@ def ask_planner(
     accumulate: Accumulate = "precise",
     constant_b: bool = False,
     backend: Backend = "auto",
+    out_before_bias: Tensor | None = None,
+    round_before_bias: bool = False,
+    overlap: float | None = None,
+    prefetch: float | None = None,
 ) -> _Answer:
     a, scale_a = unpack(question.__name__, "a", a, "scale_a", scale_a)
     b, scale_b = unpack(question.__name__, "b", b, "scale_b", scale_b)
     if out_dtype is None and out is None:
         out_dtype = default_dtype(a, b)
     shared = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend)
-    return question(_core.Route.inspected, (*shared, amax, out))
+    return question(_core.Route.inspected, (*shared, amax, out, out_before_bias, round_before_bias, overlap, prefetch))
 
 
 def _empty_product(call: SimpleNamespace) -> Tensor:
@@ -125,13 +144,18 @@ def _empty_product(call: SimpleNamespace) -> Tensor:
     return a.new_empty(shape, dtype=call.out_dtype)
 
 
+def _operator(name: str, outputs: str, returns: str, fake: Callable[[SimpleNamespace], Any]) -> Operator:
+    parameters = f"""Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype,
+        str? activation, Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend, {outputs},
+        bool round_before_bias, float? overlap, float? prefetch"""
+    return Operator(name, _core.scaled_mm, parameters, returns, fake)
+
+
 # An operator that writes an argument holds the compiler back, so only calls that do so get one.
-_PARAMETERS = """Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype, str? activation,
-    Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend"""
-_SCALED_MM = Operator("scaled_mm", _core.scaled_mm, _PARAMETERS, "Tensor", _empty_product)
-_SCALED_MM_AMAX = Operator(
-    "scaled_mm_amax", _core.scaled_mm, f"{_PARAMETERS}, Tensor(a!) amax", "Tensor", _empty_product
+_SCALED_MM = _operator("scaled_mm", "Unset amax, Unset out, Unset out_before_bias", "Tensor", _empty_product)
+_SCALED_MM_SIDE_OUTPUTS = _operator(
+    "scaled_mm_side_outputs", "Tensor(a!)? amax, Unset out, Tensor(b!)? out_before_bias", "Tensor", _empty_product
 )
-_SCALED_MM_OUT = Operator(
-    "scaled_mm_out", _core.scaled_mm, f"{_PARAMETERS}, Tensor(a!)? amax, Tensor(b!) out", "()", lambda _: None
+_SCALED_MM_OUT = _operator(
+    "scaled_mm_out", "Tensor(a!)? amax, Tensor(b!) out, Tensor(c!)? out_before_bias", "()", lambda _: None
 )

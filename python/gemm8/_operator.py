@@ -18,6 +18,8 @@ _DIRECT = Route.direct
 
 # A schema has no unions, so a parameter of this type becomes two: `Tensor? name, float? name_value`.
 _SCALE = "Scale"
+# A parameter of the function that this operator always leaves None, and that its schema lacks.
+_UNSET = "Unset"
 
 
 class Operator:
@@ -43,6 +45,7 @@ class Operator:
         schema = ", ".join(
             f"Tensor? {name}, float? {name}_value" if kind == _SCALE else f"{kind} {name}"
             for kind, name in self._parameters
+            if kind != _UNSET
         )
         _LIBRARY.define(f"{name}({schema}) -> {returns}", tags=torch.Tag.pt2_compliant_tag)
         # For every kind of tensor, so that the ones gemm8 cannot read get its own error.
@@ -60,16 +63,17 @@ class Operator:
         return self._dispatch(arguments)
 
     def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
-        flat, written = [], []
+        flat: list[Any] = []
+        written = []
         for (kind, name), value in zip(self._parameters, arguments, strict=True):
             if isinstance(value, Tensor):
                 self._check_wrapper(name, value)
                 if "!" in kind:
                     written.append(value)
-            if kind != _SCALE:
-                flat.append(value)
-            else:
+            if kind == _SCALE:
                 flat += [value, None] if isinstance(value, Tensor) else [None, value]
+            elif kind != _UNSET:
+                flat.append(value)
         result = self._overload(*flat)
         if not is_compiling():
             torch.autograd.graph.increment_version(written)
@@ -92,7 +96,7 @@ class Operator:
         values = iter(flat)
         arguments = []
         for kind, _ in self._parameters:
-            value = next(values)
+            value = None if kind == _UNSET else next(values)
             number = next(values) if kind == _SCALE else None
             arguments.append(number if value is None else value)
         return tuple(arguments)

@@ -15,16 +15,19 @@ from support.tensors import normal, ones, weight
 pytestmark = pytest.mark.slow
 
 # One call of each operator, and each scaling whose shape depends on the number of tokens.
-PRODUCTS = ("scaled_mm", "scaled_mm_fp8", "scaled_mm_out", "linear", "mlp", "mlp_static")
+PRODUCTS = ("scaled_mm", "scaled_mm_fp8", "scaled_mm_out", "scaled_mm_two_outputs", "linear", "mlp", "mlp_static")
 CASTS = (
     "quantize_row",
     "quantize_group",
     "quantize_block",
     "quantize_static",
+    "quantize_out",
     "dequantize",
     "norm",
     "norm_residual_group",
 )
+# No public function calls these. They are tested with the modules that do.
+PRIVATE_OPERATORS = ("gemm8::module_", "gemm8::quantize_both_ways")
 in_two_halves = pytest.mark.parametrize("names", [PRODUCTS, CASTS], ids=["products", "casts"])
 
 
@@ -143,6 +146,7 @@ def test_opcheck(device, monkeypatch):
         for call in made:
             call.run()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemm8::")}
+    registered = {name for name in registered if not name.startswith(PRIVATE_OPERATORS)}
     assert {operator.name() for operator in recorder.calls} == registered
     for operator, arguments in recorder.calls.items():
         with doing(operator):

@@ -78,6 +78,9 @@ def make(name, device, m=5):
         "scaled_mm": lambda: product(bias=vector(N), activation="gelu", addend=x(N)),
         "scaled_mm_fp8": lambda: product(["amax"], out_dtype=E4M3, out_scale=number(0.01), amax=number(1e-3)),
         "scaled_mm_out": lambda: product(["out"], out=x(N, FP32)),
+        "scaled_mm_two_outputs": lambda: product(
+            ["out_before_bias"], bias=vector(N), out_before_bias=x(N), round_before_bias=True, overlap=0.5, prefetch=1
+        ),
         "scaled_mm_no_k": lambda: Call(gemm8.scaled_mm, bias=vector(N), a=x(0), b=normal((0, N), BF16, device)),
         "repack_a": lambda: repacked(layouts=(LAYOUTS["offset"], ALIGNED)),
         "repack_b": lambda: repacked(layouts=(ALIGNED, LAYOUTS["transposed"])),
@@ -85,6 +88,7 @@ def make(name, device, m=5):
         "quantize_long_rows": lambda: Call(gemm8.quantize, x=x(70_000)),
         "quantize_transposed": lambda: Call(gemm8.quantize, x=place(x(), LAYOUTS["transposed"]), dtype=INT8),
         "quantize_static": lambda: Call(gemm8.quantize, x=x(), scale=number(0.01)),
+        "quantize_out": lambda: Call(gemm8.quantize, ["out"], x=x(), scale=number(0.01), out=x(K, E4M3)),
         "dequantize": lambda: Call(gemm8.dequantize, q=weight(m, K, device, "group"), dtype=BF16),
         "norm": norm,
         "norm_long_rows": lambda: norm(70_000),
