@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
-from gemm8 import Error, __version__, _bench, _demo, _inspect
+from gemm8 import Error, __version__, _demo, _inspect
+from gemm8._bench import command as bench_command
+from gemm8._tuning import command as tune_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,8 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.set_defaults(run=lambda args: _demo.run(args.model))
 
     bench = commands.add_parser("bench", help="time suites of shapes beside their peers")
-    _bench.add_arguments(bench)
-    bench.set_defaults(run=_bench.main)
+    bench_command.add_arguments(bench)
+    bench.set_defaults(run=bench_command.main)
+
+    tune = commands.add_parser("tune", help="time the plans for some weights, and keep those that beat the default")
+    tune_command.add_arguments(tune)
+    tune.set_defaults(run=tune_command.main)
 
     args = parser.parse_args(argv)
     try:

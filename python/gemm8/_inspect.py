@@ -1,4 +1,4 @@
-"""What tests and benchmarks may ask of the planner."""
+"""What the tuner, tests and benchmarks may ask of the planner."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from gemm8 import _core
 from gemm8._core import Candidate, Config, backends, restrict_kernels
 from gemm8._matmul import ask_planner
 
-__all__ = ["Candidate", "Config", "backends", "candidates", "force", "kernel_names", "restrict_kernels"]
+__all__ = ["Candidate", "Config", "backends", "candidates", "cuda_index", "force", "kernel_names", "restrict_kernels"]
 
 
 def candidates(*args: Any, **kwargs: Any) -> list[Candidate]:
@@ -30,7 +30,12 @@ def force(config: Config) -> Iterator[None]:
 
 def kernel_names(device: torch.device | str) -> list[str]:
     """The kernels that this device can run."""
+    return _core.kernel_names(cuda_index(device))
+
+
+def cuda_index(device: torch.device | str) -> int | None:
+    """How the binding names a device."""
     device = torch.device(device)
     if device.type != "cuda":
-        return _core.kernel_names(None)
-    return _core.kernel_names(torch.cuda.current_device() if device.index is None else device.index)
+        return None
+    return torch.cuda.current_device() if device.index is None else device.index

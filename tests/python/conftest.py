@@ -1,10 +1,11 @@
 import os
 import sys
+import tempfile
 
 import pytest
 import torch
 
-from gemm8 import _inspect
+from gemm8 import _core, _inspect
 from support import activity
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -22,12 +23,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitizer: tiny problems that reach every kernel, for compute-sanitizer")
     config.addinivalue_line("markers", "slow: takes seconds, so it starts first")
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # a test's own stderr is lost when its process ends
+    _keep_off_the_users_tuning_table(config)
     _inspect.restrict_kernels(config.getoption("--kernels"))
     if hasattr(config, "workerinput"):
         # OpenMP's threads spin while they wait, which is ruinous when there are more of them than cores.
         torch.set_num_threads(max(1, torch.get_num_threads() // config.workerinput["workercount"]))
     elif getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 2  # or xdist hands all the slow tests to one worker
+
+
+def _keep_off_the_users_tuning_table(config):
+    """Child processes inherit this. A test that tunes takes `tuning_folder`, so that the others get default plans."""
+    folder = tempfile.TemporaryDirectory(prefix="gemm8-tuning-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["GEMM8_TUNING_DIR"] = folder.name
+    os.environ.pop("GEMM8_IGNORE_TUNING", None)
 
 
 def pytest_collection_modifyitems(items):
@@ -72,6 +82,15 @@ def kernel_prefix(request, device):
     """The limit that --kernels puts on this device."""
     prefix = request.config.getoption("--kernels")
     return prefix if any(name.startswith(prefix) for name in _inspect.kernel_names(device)) else ""
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """A cold tuning table of this test's own. The folder does not exist yet."""
+    monkeypatch.setenv("GEMM8_TUNING_DIR", str(tmp_path / "tuning"))
+    _core.forget_tuning()
+    yield tmp_path / "tuning"
+    _core.forget_tuning()
 
 
 @pytest.fixture(autouse=True)

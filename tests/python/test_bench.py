@@ -7,14 +7,16 @@ import itertools
 import json
 import math
 import types
+from pathlib import Path
 
 import pytest
 import torch
 
 import gemm8
-from gemm8 import _bench, _inspect
+from gemm8 import _core, _inspect
 from gemm8._bench import command, data, products, sweep, timing, torch_fp8
 from gemm8._bench.contest import Result, Times
+from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
 from gemm8._bench.layers import DecoderLayer
 from gemm8._bench.operands import Operands, Product
 from gemm8._bench.products import HostCase, ProductCase
@@ -22,6 +24,8 @@ from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.reference import real
 from gemm8._bench.report import Report
 from gemm8._bench.suites import SUITES, Table
+from gemm8._bench.training import TrainingCase
+from support import tuning
 
 CPU = torch.device("cpu")
 ON_CPU = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -31,11 +35,14 @@ def shrink(case):
     match case:
         case HostCase():
             return case
-        case ProductCase(product=p):
+        case ProductCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
+            p = case.product
             small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
             return dataclasses.replace(case, product=small)
         case QuantizeCase():
             return dataclasses.replace(case, rows=200, columns=384)
+        case TrainingCase():
+            return dataclasses.replace(case, m=160, n=256, k=384)
         case DecoderLayer():
             return dataclasses.replace(case, width=256, qkv=192, queries=128, hidden=256)
         case _:
@@ -67,7 +74,7 @@ def toy_suites(monkeypatch, device):
 
 def parse(*argv):
     parser = argparse.ArgumentParser()
-    _bench.add_arguments(parser)
+    command.add_arguments(parser)
     return parser.parse_args(argv)
 
 
@@ -159,8 +166,8 @@ def test_floor_is_the_larger_of_memory_time_and_tensor_core_time():
 def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
     products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
-    others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2}
-    assert sizes == products | others
+    others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2, "drop-ins": 71}
+    assert sizes == products | others | {"train": 3, "train-bf16": 3}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):
@@ -213,6 +220,26 @@ class TestSuites:
         assert summaries == ["default", "constant_b", "default, kernel between", "constant_b, kernel between"]
         assert "\n1x256x384 " in output
 
+    @pytest.mark.usefixtures("tuning_folder")
+    def test_a_tuned_plan_has_a_column_of_its_own(self, capsys, monkeypatch, device):
+        operands = SUITES["large"][0].cases[0].product.operands(device)
+        default, other = operands.default_plan().config, tuning.enter_runner_up(operands.a, operands.weights[0])
+        table = Path(_core.tuning_path(_inspect.cuda_index(device)))
+        stored, multiply, plans = table.read_bytes(), gemm8.scaled_mm, set()
+
+        def watched(*arguments, **options):
+            if "backend" not in options:
+                plans.add(str(gemm8.explain(*arguments, **options)).split(" (")[0])
+            return multiply(*arguments, **options)
+
+        monkeypatch.setattr(gemm8, "scaled_mm", watched)
+        status, output = bench(capsys, device, "large", "--json")
+        shape = json.loads(output)["tables"][0]["shapes"][0]
+        assert (status, list(shape["variants"]), shape["kernel"]) == (0, ["default", "tuned"], str(default))
+        assert plans == {str(default), str(other)}
+        assert table.read_bytes() == stored
+        assert "tuned" in operands.explain()
+
     def test_a_wrong_result_is_not_timed_and_the_rest_goes_on(self, capsys, monkeypatch, device):
         spoil_products(monkeypatch, lambda a, options: a.shape[0] == 1 and options.get("constant_b"))
         status, output = bench(capsys, device, "decode", "--json")
@@ -242,7 +269,7 @@ def test_a_refused_peer_is_reported_and_gemm8_is_still_timed(capsys, monkeypatch
 
 def test_says_when_a_gpu_is_needed(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert _bench.main(parse("decode", "host")) == 2
+    assert command.main(parse("decode", "host")) == 2
     output = capsys.readouterr()
     assert output.out == ""
     assert "an NVIDIA GPU is needed for decode, host" in output.err

@@ -1,9 +1,6 @@
 """`gemm8 info` and `gemm8 demo`, and what importing the package does."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,14 +8,7 @@ from safetensors.torch import save, save_file
 
 import gemm8
 from gemm8 import _cli, _inspect
-
-
-def python(*arguments, cwd=None, **environment):
-    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    environment = os.environ | {"PYTHONPATH": search_path, "PYTHONDONTWRITEBYTECODE": "1"} | environment
-    result = subprocess.run([sys.executable, *arguments], env=environment, cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from support.processes import python
 
 
 def test_info_lists_versions_and_back_ends(device, capsys):

@@ -1,5 +1,1 @@
-"""Benchmarks of gemm8 beside its peers."""
-
-from gemm8._bench.command import add_arguments, main
-
-__all__ = ["add_arguments", "main"]
+"""Benchmarks of gemm8 beside its peers. The tuner shares `timing` and `data`."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from tqdm import tqdm
 
-from gemm8._bench import timing
+from gemm8._bench import tables, timing
 from gemm8._bench.contest import measure
 from gemm8._bench.report import Report, environment
 from gemm8._bench.suites import SUITES
@@ -72,5 +72,6 @@ def _reports(suites: Sequence[str], device: torch.device, rounds: int) -> Iterat
     for suite in suites:
         for table in SUITES[suite]:
             cases = enumerate(tqdm(table.cases, desc=suite, unit="shape", leave=False))
-            results = [measure(case, device, rounds=rounds, twin=i % _SHAPES_PER_TWIN == 0) for i, case in cases]
+            with tables.default_plans():
+                results = [measure(case, device, rounds=rounds, twin=i % _SHAPES_PER_TWIN == 0) for i, case in cases]
             yield Report(suite, table, results)

@@ -6,11 +6,12 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-import gemm8
 from gemm8._bench.timing import synchronize
 from gemm8._operands import Operand
+from gemm8._quantize import Quantized
 
 ROTATION_BYTES = 256 * 2**20
+_MOST_COPIES = 256
 
 _Operand = TypeVar("_Operand", bound=Operand)
 
@@ -32,6 +33,11 @@ def copies_needed(*weights: Operand) -> int:
     return math.ceil(ROTATION_BYTES / sum(map(stored_bytes, weights)))
 
 
+def capped_copies(weight: Operand) -> int:
+    """A weight under 200 KB then stays in L2, but a graph over all the copies that it needs takes seconds to make."""
+    return min(copies_needed(weight), _MOST_COPIES)
+
+
 def rotation(weight: _Operand, copies: int) -> list[_Operand]:
     """Copies with the weight's own strides. They are complete on return, so they may be promised constant."""
     result = [_copy(weight) for _ in range(copies)]
@@ -42,7 +48,7 @@ def rotation(weight: _Operand, copies: int) -> list[_Operand]:
 def _copy(operand: Operand) -> Operand:
     if isinstance(operand, Tensor):
         return _copy_tensor(operand)
-    return gemm8.Quantized(_copy_tensor(operand.data), _copy_tensor(operand.scale))
+    return Quantized(_copy_tensor(operand.data), _copy_tensor(operand.scale))
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:

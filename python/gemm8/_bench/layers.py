@@ -81,6 +81,16 @@ class GeluMlp(_Mlp):
         hidden = activate(sample(x) @ real(up).mT + up_bias, self.activation)
         hidden_scale = (hidden.abs().max() / torch.finfo(x.data.dtype).max).float().reshape(1, 1)
 
+        def peer(copy: int) -> Tensor:
+            up, down = weights[copy]
+            return torch_fp8.gelu_mlp((x.data, x.scale), up, down, up_bias, down_bias, hidden_scale)
+
+        ours = self.variants(x, weights, up_bias, down_bias, hidden_scale)
+        return _contest(ours, peer, hidden @ real(down).mT + down_bias, weights, self.m)
+
+    def variants(
+        self, x: gemm8.Quantized, weights: list[_Weights], up_bias: Tensor, down_bias: Tensor, scale: Tensor
+    ) -> dict[str, Callable[[int], Tensor]]:
         def ours(copy: int, constant_weights: bool = False) -> Tensor:
             up, down = weights[copy]
             return gemm8.mlp(
@@ -90,15 +100,11 @@ class GeluMlp(_Mlp):
                 up_bias,
                 down_bias,
                 activation=self.activation,
-                hidden_scale=hidden_scale,
+                hidden_scale=scale,
                 constant_weights=constant_weights,
             )
 
-        def peer(copy: int) -> Tensor:
-            up, down = weights[copy]
-            return torch_fp8.gelu_mlp((x.data, x.scale), up, down, up_bias, down_bias, hidden_scale)
-
-        return _contest(_with_and_without_promise(ours), peer, hidden @ real(down).mT + down_bias, weights, self.m)
+        return _with_and_without_promise(ours)
 
 
 class SwigluMlp(_Mlp):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gemm8
 from gemm8 import _inspect
-from gemm8._bench import data
+from gemm8._bench import data, tables
 from gemm8._bench.contest import Contender, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
 from gemm8._operands import Operand
@@ -20,6 +20,7 @@ from gemm8._quantize import Scaling
 DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16}
 # Rounding to bf16 costs 2e-3, and a peer that splits K may round every partial sum. A lost step of K costs over 8e-2.
 TOLERANCE = 1e-2
+_TUNED = ", tuned)"  # how `explain` marks a plan from the table
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Product:
 
     @property
     def name(self) -> str:
-        size = "x".join(map(str, (*self._batch_axes, self.m, self.n, self.k)))
+        size = "x".join(map(str, (*self.batch_axes, self.m, self.n, self.k)))
         return size + f" {self.types}".removeprefix(" e4m3*e4m3")
 
     @property
@@ -58,13 +59,13 @@ class Product:
         return h100_floor(self.batch * moved, self.batch * 2 * self.m * self.n * self.k * a_size)
 
     @property
-    def _batch_axes(self) -> tuple[int, ...]:
+    def batch_axes(self) -> tuple[int, ...]:
         return (self.batch,) if self.batch > 1 else ()
 
     def operands(self, device: torch.device) -> "Operands":
-        x = data.normal(*self._batch_axes, self.m, self.k, device=device)
+        x = data.normal(*self.batch_axes, self.m, self.k, device=device)
         a = _stored(x, self.a_type, "group" if self.block_scales else "row")
-        weight_shape = (*self._batch_axes, self.n, self.k)
+        weight_shape = (*self.batch_axes, self.n, self.k)
         weights = _weights(weight_shape, self.b_type, self.block_scales, self.row_major, device)
         if self.activation is None:
             return Operands(a, weights)
@@ -124,6 +125,15 @@ class Operands:
             if self.explain(candidate.config, **options) == default:
                 return candidate
         raise RuntimeError(f"the default plan is not among the planner's candidates: {default}")
+
+    def tuned_plan(self, **options: Any) -> _inspect.Config | None:
+        """The plan in the user's tuning table, if it has one."""
+        with tables.users_plans():
+            plan = self.explain(**options)
+        if _TUNED not in plan:
+            return None
+        configs = (candidate.config for candidate in self.candidates(**options))
+        return next(config for config in configs if self.explain(config, **options) == plan.replace(_TUNED, ")"))
 
 
 def _planned_as(config: _inspect.Config | None) -> contextlib.AbstractContextManager[object]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 
@@ -19,18 +19,18 @@ PEER_BACKEND: Literal["cublaslt", "native"] = "cublaslt"
 Peer = Callable[[Product, Operands], dict[str, Contender]]
 
 
-def cublaslt(product: Product, operands: Operands) -> dict[str, Contender]:
-    """Its first 8 precise algorithms, under each kind of scale that it accepts for this shape."""
+def cublaslt(product: Product, operands: Operands, **options: Any) -> dict[str, Contender]:
+    """Its first 8 algorithms, precise by default, under each kind of scale that it accepts for this shape."""
     contenders, refusals = {}, []
     for scaling, scaled in _peer_scalings(product, operands):
         try:
-            algorithms = scaled.candidates(backend=PEER_BACKEND)
+            algorithms = scaled.candidates(backend=PEER_BACKEND, **options)
         except gemm8.Error as refusal:
             refusals.append(str(refusal))
             continue
         for index, algorithm in enumerate(algorithms):
             name = f"cuBLASLt #{index}, {scaling} scales"
-            contenders[name] = scaled.contender(algorithm.config, backend=PEER_BACKEND)
+            contenders[name] = scaled.contender(algorithm.config, backend=PEER_BACKEND, **options)
     if not contenders:
         raise RuntimeError(" ".join(["cuBLASLt has no algorithm for this product.", *refusals]))
     return contenders
@@ -55,7 +55,8 @@ def _peer_scalings(product: Product, operands: Operands) -> Iterator[tuple[str, 
         yield ("block", Operands(operands.a, [_with_padded_scales(b) for b in operands.weights]))
         return
     yield ("tensor", Operands(_with_one_scale(operands.a), [_with_one_scale(b) for b in operands.weights]))
-    yield "row", operands
+    if cast(gemm8.Quantized, operands.weights[0]).scale.numel() > 1:
+        yield "row", operands
 
 
 def _with_one_scale(operand: Operand) -> gemm8.Quantized:
@@ -85,9 +86,11 @@ class ProductCase:
         return self.contest_on(self.product.operands(device))
 
     def contest_on(self, operands: Operands) -> Contest:
-        ours = {"default": operands.contender()}
-        if self.decoding:
-            ours["constant_b"] = operands.contender(constant_b=True)
+        promises = {"default": False, "constant_b": True} if self.decoding else {"default": False}
+        ours = {name: operands.contender(constant_b=promise) for name, promise in promises.items()}
+        for name, promise in promises.items():
+            if tuned := operands.tuned_plan(constant_b=promise):
+                ours["tuned" if name == "default" else f"tuned {name}"] = operands.contender(tuned, constant_b=promise)
         return Contest(
             ours,
             lambda: self.peer(self.product, operands),

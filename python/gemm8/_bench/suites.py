@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from gemm8._bench import drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
 from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
+from gemm8._bench.training import TrainingCase
 
 # Weights as (N, K).
 _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -60,7 +64,39 @@ _MLPS: Sequence[Case] = (
     GeluMlp(4096, 3072, 12288),
     *(SwigluMlp(m, 4096, 14336) for m in (1, 16, 256, 4096)),
 )
+_TRAINING = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 2048, 2048))
 _LAYERS = _layers("Llama 8B", _LLAMA_8B) + _layers("Llama 70B / 8", _LLAMA_70B_EIGHTH)
+
+
+def _drop_in(title: str, interface: drop_ins.Interface, products: Sequence[Product]) -> Table:
+    return Table(title, [drop_ins.DropInCase(product, interface) for product in products])
+
+
+def _deepspeed(title: str, dtypes: Sequence[torch.dtype], layouts: Sequence[bool]) -> Table:
+    """The squares that it tunes, at the ends of its token range and in between."""
+    products = _grid([(4096, 4096)], (2, 128, 1024))
+    cases = [drop_ins.DeepSpeedCase(p, dtype, layout) for dtype in dtypes for layout in layouts for p in products]
+    return Table(f"DeepSpeed, {title}, against torch.mm", cases)
+
+
+_NANOTRON = [drop_ins.NanotronCase(Product(n, n, n), split) for split in (False, True) for n in (16, 128, 4096)]
+_FLASHINFER = [p for b in (1, 16) for p in _grid(((64, 64), (80, 256), (10304, 2688)), (1, 48, 128), batch=b)]
+_FLASHRT = ((16, 128, 256), (10, 1024, 4096), (41, 1536, 6144), (512, 1152, 4304), (2520, 2048, 8192))
+_TRTLLM = _grid(((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)), (8, 228, 2048))
+_SERVED_TOKENS = (16, 512, 4096)
+_DROP_INS = [
+    Table("nanotron, against cuBLASLt in the same mode", _NANOTRON),
+    _drop_in("FlashInfer, against cuBLASLt's fast mode", drop_ins.FLASHINFER, _FLASHINFER),
+    Table("FlashRT, MxKxH, against compiled PyTorch FP8", [drop_ins.FlashRtMlp(*shape) for shape in _FLASHRT]),
+    _deepspeed("16 bits with transposed_mode", (torch.float16, torch.bfloat16), (True,)),
+    _deepspeed("16 bits without transposed_mode", (torch.float16, torch.bfloat16), (False,)),
+    _deepspeed("int8", (torch.int8,), (True,)),
+    _deepspeed("fp32", (torch.float32,), (True, False)),
+    _drop_in("TensorRT-LLM, precise, against cuBLASLt's fast mode", drop_ins.TRTLLM, _TRTLLM),
+    _drop_in("torch._scaled_mm, against cuBLASLt", drop_ins.TORCH, _grid(_LLAMA_8B[:1], _SERVED_TOKENS)),
+    _drop_in("vLLM, against cuBLASLt", drop_ins.VLLM, _grid(_LLAMA_8B[3:], _SERVED_TOKENS)),
+    _drop_in("DeepGEMM, against cuBLASLt", drop_ins.DEEP_GEMM, _grid(_DEEPSEEK[:1], _SERVED_TOKENS, block_scales=True)),
+]
 
 SUITES: dict[str, Sequence[Table]] = {
     "decode": [
@@ -81,5 +117,19 @@ SUITES: dict[str, Sequence[Table]] = {
     "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
     "epilogue": [
         Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
+    ],
+    "drop-ins": _DROP_INS,
+    "train": [
+        Table(
+            f"MxNxK, forward and backward with {recipe} scales, against compiled PyTorch FP8",
+            [TrainingCase(*shape, (recipe,)) for shape in _TRAINING],
+        )
+        for recipe in ("tensor", "row")
+    ],
+    "train-bf16": [
+        Table(
+            "MxNxK, forward and backward, against bf16",
+            [TrainingCase(*shape, ("row", "tensor", "block", "delayed"), against_bf16=True) for shape in _TRAINING],
+        )
     ],
 }

@@ -17,7 +17,7 @@ from typing import TextIO
 import torch
 
 from gemm8 import _inspect
-from gemm8._bench import timing
+from gemm8._bench import tables, timing
 from gemm8._bench.command import find_gpu, positive_integer
 from gemm8._bench.contest import FAILURES, best_peer
 from gemm8._bench.operands import Product
@@ -26,7 +26,7 @@ from gemm8._bench.reference import WrongResultError
 from gemm8._bench.suites import SUITES
 
 _NUMBER_FIELDS = ("tile_n", "splits", "stages", "blocks", "band", "prefetch_steps")
-_SHARES = ("nothing", "weights", "tokens")
+_SHARES = ("nothing", "weights", "tokens", "scales")
 _CONFIG_FIELDS = ("kernel", "share", *_NUMBER_FIELDS)
 _PRODUCT_FIELDS = ("types", "batch", "m", "n", "k")
 _COLUMNS = ("suite", *_PRODUCT_FIELDS, *_CONFIG_FIELDS, "estimate_us", "measured_us", "peer_us", "is_default", "ok")
@@ -237,7 +237,7 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def run(args: argparse.Namespace, device: torch.device) -> int:
     torch.manual_seed(args.seed)
     # Line buffering keeps the rows so far if a plan hangs and the process is killed.
-    with args.csv.open("w", buffering=1, newline="") as file:
+    with tables.default_plans(), args.csv.open("w", buffering=1, newline="") as file:
         csv.writer(file).writerow(_COLUMNS)
         clean = [_sweep_suite(suite, device, args, file) for suite in args.suites]
     return 0 if all(clean) else 1

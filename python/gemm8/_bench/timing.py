@@ -16,6 +16,7 @@ ROUNDS = 40
 TURN_SECONDS = 4e-3
 # A longer graph takes longer to capture; a shorter one shows the gap between two graph launches.
 _REPLAYS_PER_TURN = 4
+_SHUFFLER = random.Random()  # The tuner runs inside programs that seed the global one.
 
 Call = Callable[[int], object]
 _Work = Callable[[], None]
@@ -147,7 +148,7 @@ def compare(
 
     On a GPU the calls are replayed from CUDA graphs, unless `eager` asks for the wall clock that the CPU gets.
     """
-    order = [name for _ in range(rounds) for name in random.sample(list(candidates), len(candidates))]
+    order = [name for _ in range(rounds) for name in _SHUFFLER.sample(list(candidates), len(candidates))]
     with _clock(torch.device(device), eager) as clock:
         turns = {name: _Turn(clock, call, copies, turn_seconds) for name, call in candidates.items()}
         seconds = clock.seconds([turns[name] for name in order])

@@ -23,14 +23,14 @@ Scaled = tuple[Tensor, Tensor]  # data and scale
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _compiled(function: _Function) -> _Function:
+def compiled(function: _Function) -> _Function:
     """Waits for the first call, since importing the compiler takes seconds."""
 
     @functools.cache
     def compile_once(backend: str) -> Any:
-        compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+        optimized = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
         # Every shape is a compilation of its own, and there are more than the default limit of 8.
-        return torch._dynamo.config.patch(recompile_limit=64)(compiled)
+        return torch._dynamo.config.patch(recompile_limit=64)(optimized)
 
     return cast(_Function, lambda *args: compile_once(COMPILER)(*args))
 
@@ -45,17 +45,17 @@ def _quantize_rows(x: Tensor) -> Scaled:
     return _cast(x, scale), scale
 
 
-@_compiled
+@compiled
 def _gelu_quantize(x: Tensor, scale: Tensor) -> Tensor:
     return _cast(activate(x.float(), "gelu_tanh"), scale)
 
 
-@_compiled
+@compiled
 def _swiglu_quantize(x: Tensor) -> Scaled:
     return _quantize_rows(activate(x, "swiglu"))
 
 
-@_compiled
+@compiled
 def add_norm_quantize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Scaled, Tensor]:
     """The quantised norm of the sum, and the sum."""
     residual = residual + x
@@ -63,7 +63,7 @@ def add_norm_quantize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -
     return _quantize_rows(wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps) * weight), residual
 
 
-quantize_rows = _compiled(_quantize_rows)
+quantize_rows = compiled(_quantize_rows)
 
 
 def linear(x: Scaled, weight: gemm8.Quantized, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,86 @@
+"""`gemm8 tune`: fills the tuning table ahead of time."""
+
+import argparse
+import re
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from gemm8 import _core
+from gemm8._error import Error
+from gemm8._inspect import cuda_index
+from gemm8._matmul import Accumulate
+from gemm8._tuning.model_config import decoder_layers
+from gemm8._tuning.session import default_device, tune
+from gemm8._tuning.workload import DTYPES, Layer, Workload
+
+_SIZE = "([1-9][0-9]{0,8})"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="a weight's shape NxK, or a model's config.json or its folder")
+    add("--tokens", type=_spans, default="1-4096", help="counts and ranges, such as 1-64,512 (default: %(default)s)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add = parser.add_argument_group("what an entry is for; these override a config.json").add_argument
+    add("--a", choices=DTYPES, help="the tokens' type (default: e4m3)")
+    add("--b", choices=DTYPES, help="the weight's type (default: e4m3)")
+    add("--out", choices=[name for name in DTYPES if name != "int8"], help="the result's type (default: bf16)")
+    add("--scales", choices=("row", "group", "block"), help="the weight's; row covers tensor too (default: row)")
+    add("--accumulate", choices=get_args(Accumulate), help="(default: precise)")
+    add("--gated", action="store_const", const=True, help="N counts the gate's rows and the up projection's")
+    add("--constant-b", action="store_const", const=True, help="the weight is promised constant, as modules do")
+
+
+def main(args: argparse.Namespace) -> int:
+    device = _device(args.device)
+    given: dict[str, Any] = {name: getattr(args, name) for name in ("scales", "accumulate", "gated", "constant_b")}
+    given |= {name: DTYPES.get(getattr(args, name)) for name in ("a", "b", "out")}
+    given = {name: value for name, value in given.items() if value is not None}
+    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target)))
+    for layer in layers:
+        if layer.gated and layer.n % 2:
+            raise Error(f"{layer} has an odd number of rows. Count the gate's and the up projection's together.")
+    if Workload(replace(layers[0], n=2, k=1), device).product(1).case is None:
+        raise Error("GEMM8_IGNORE_TUNING is set, so no table would be used. Unset it.")
+
+    start = time.perf_counter()
+    outcomes = tune(layers, args.tokens, device)
+    wins = [(layer, tokens, winner) for layer, tokens, winner in outcomes if winner]
+    for layer, (low, high), winner in wins:
+        print(f"{layer}, {low}-{high} tokens: {winner.speedup:.2f} times as fast with {winner.config}")
+    path = _core.tuning_path(cuda_index(device))
+    if outcomes:
+        seconds = time.perf_counter() - start
+        print(f"Tuned {len(outcomes)} entries in {seconds:.1f} s, and {len(wins)} beat the default plan. Table: {path}")
+    else:
+        print(f"Every entry is already in {path}. Delete it to tune again.")
+    return 0
+
+
+def _layers(target: str) -> list[Layer]:
+    if shape := re.fullmatch(f"{_SIZE}x{_SIZE}", target, re.IGNORECASE):
+        return [Layer(int(shape[1]), int(shape[2]))]
+    return decoder_layers(Path(target))
+
+
+def _spans(text: str) -> list[tuple[int, int]]:
+    spans = []
+    for part in text.split(","):
+        span = re.fullmatch(f"{_SIZE}(?:-{_SIZE})?", part.strip())
+        if not span or int(span[1]) > int(span[2] or span[1]):
+            raise argparse.ArgumentTypeError(f"{part!r} is not a count above 0, or a rising range such as 1-4096")
+        spans.append((int(span[1]), int(span[2] or span[1])))
+    return spans
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return default_device()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in ("cpu", *gpus) and not (name == "cuda" and gpus):
+        raise Error(f"--device is {name}, but this machine has {', '.join(['cpu', *gpus])}.")
+    return default_device() if name == "cuda" else torch.device(name)

@@ -1,0 +1,60 @@
+"""The products of a decoder layer, from the config.json that transformers stores."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gemm8._error import Error
+from gemm8._tuning.workload import Layer
+
+# `gemm8.convert` joins their query, key and value weights, and runs gate and up as one product.
+_FUSED = ("llama", "mistral", "qwen2", "qwen3")
+_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+_WAY_OUT = "Give the weights' shapes instead, or run the model under gemm8.autotune()."
+
+
+def decoder_layers(path: Path) -> list[Layer]:
+    """As a converted model runs them. `path` is the file, or the folder that holds it."""
+    path = path / "config.json" if path.is_dir() else path
+    whole = _read(path)
+    config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+
+    def size(name: str, default: int | None = None) -> int:
+        value = default if config.get(name) is None else config[name]
+        if type(value) is not int or value <= 0:
+            found = f"no {name}" if value is None else f"{name} {value!r}, which is not a whole number above 0"
+            raise Error(f"{path} has {found}. {_WAY_OUT}")
+        return value
+
+    if config.get("kv_lora_rank"):
+        raise Error(f"{path} describes latent attention, whose shapes are not known here. {_WAY_OUT}")
+    width, hidden, heads = size("hidden_size"), size("intermediate_size"), size("num_attention_heads")
+    head = size("head_dim", width // heads)
+    queries, keys = heads * head, size("num_key_value_heads", heads) * head
+    if config.get("model_type") in _FUSED:
+        inputs = [Layer(queries + 2 * keys, width), Layer(2 * hidden, width, gated=True)]
+    else:
+        inputs = [Layer(queries, width), Layer(keys, width), Layer(hidden, width)]
+
+    out = _DTYPES.get(str(whole.get("dtype") or whole.get("torch_dtype")), torch.bfloat16)
+    quantization = whole.get("quantization_config")
+    by_blocks = isinstance(quantization, dict) and quantization.get("weight_block_size")
+    layers = (*inputs, Layer(width, queries), Layer(width, hidden))
+    return [replace(layer, out=out, scales="block" if by_blocks else "row", constant_b=True) for layer in layers]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise Error(f"{path} does not exist. Give a config.json, or a weight's shape such as 4096x14336.") from None
+    except OSError as error:
+        raise Error(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise Error(f"{path} is not JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise Error(f"{path} holds no JSON object, so it is not a model's config.json.")
+    return config

@@ -1,0 +1,119 @@
+"""Products on the tuner's own tensors, so that tuning never touches a caller's."""
+
+import functools
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gemm8 import _core, _inspect
+from gemm8._bench import data
+from gemm8._matmul import Accumulate, ask_planner, scaled_mm
+from gemm8._operands import Operand
+from gemm8._quantize import Quantized, Scaling, quantize
+
+DTYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ROW_ALIGNMENT = 16
+
+Case = dict[str, Any]  # the key of an entry of the table
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A product, but for its number of tokens."""
+
+    n: int  # gate and up together, if it is gated
+    k: int
+    a: torch.dtype = torch.float8_e4m3fn
+    b: torch.dtype = torch.float8_e4m3fn
+    out: torch.dtype = torch.bfloat16
+    scales: Literal["row", "group", "block"] = "row"  # the weight's. Under the last two, the tokens' are by groups.
+    gated: bool = False
+    accumulate: Accumulate = "precise"
+    constant_b: bool = False
+    batch: int = 1
+
+    @classmethod
+    def of(cls, case: Case) -> "Layer":
+        fields = case | {name: DTYPES[case[name]] for name in ("a", "b", "out")}
+        del fields["m"]
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        usual = asdict(Layer(self.n, self.k))
+        traits = {name: value for name, value in asdict(self).items() if value != usual[name]}
+        words = (name if value is True else f"{name}={_NAMES.get(value, value)}" for name, value in traits.items())
+        return " ".join([f"{self.n}x{self.k}", *words])
+
+
+class Workload:
+    """A layer's weight, which all its token counts share."""
+
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        self.layer, self.device = layer, device
+        self._generator = torch.Generator(device).manual_seed(0)  # The caller's random stream stays as it is.
+        self.weight = self._random(layer.n, layer.b, layer.scales, max(layer.k, 1) ** -0.5).mT
+
+    @functools.cached_property
+    def cold_weights(self) -> list[Operand]:
+        return data.rotation(self.weight, data.capped_copies(self.weight))
+
+    def product(self, tokens: int) -> "Product":
+        layer = self.layer
+        a = self._random(tokens, layer.a, "row" if layer.scales == "row" else "group")
+        shape = (layer.batch, tokens, layer.n // 2 if layer.gated else layer.n)
+        return Product(self, a, torch.empty(shape, dtype=layer.out, device=self.device))
+
+    def _random(self, rows: int, dtype: torch.dtype, scaling: Scaling, deviation: float = 1) -> Operand:
+        """Normal values, since a GPU's speed depends on them, in rows that the kernels read in place."""
+        k, eight_bit = self.layer.k, dtype.itemsize == 1
+        shape = (self.layer.batch, rows, k + -k % _ROW_ALIGNMENT)
+        values = torch.empty(shape, dtype=torch.bfloat16 if eight_bit else dtype, device=self.device)
+        values.normal_(0, deviation, generator=self._generator)
+        if eight_bit:
+            stored = quantize(values, scaling, dtype)
+            return Quantized(stored.data[..., :k], stored.scale)
+        if scaling == "row":
+            return values[..., :k]
+        return Quantized(values[..., :k], quantize(values, scaling).scale.fill_(1))
+
+
+class Product:
+    def __init__(self, workload: Workload, a: Operand, out: Tensor) -> None:
+        layer = workload.layer
+        self.workload, self._a, self._out = workload, a, out
+        self._options: dict[str, Any] = {
+            "out": out,
+            "activation": "swiglu" if layer.gated else None,
+            "accumulate": layer.accumulate,
+            "constant_b": layer.constant_b,
+        }
+
+    @property
+    def case(self) -> Case | None:
+        return ask_planner(_core.tuning_case, self._a, self.workload.weight, **self._options)
+
+    @functools.cached_property
+    def candidates(self) -> list[_inspect.Candidate]:
+        """From the lowest estimate, which is the default plan."""
+        found = _inspect.candidates(self._a, self.workload.weight, **self._options)
+        return sorted(found, key=lambda candidate: candidate.microseconds)
+
+    def run(self, config: _inspect.Config, copy: int) -> Tensor:
+        with _inspect.force(config):
+            return scaled_mm(self._a, self.workload.cold_weights[copy], **self._options)
+
+    def result(self, config: _inspect.Config) -> Tensor:
+        """In float32, with NaN wherever the plan wrote nothing."""
+        self._out.fill_(math.nan)
+        return self.run(config, 0).to(torch.float32, copy=True)

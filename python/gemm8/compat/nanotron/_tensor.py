@@ -1,0 +1,110 @@
+"""Tensors and parameters that carry their scale."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm8 import Error, Quantized, dequantize, quantize
+from gemm8.compat.nanotron._meta import DTypes, FP8Meta, fp8_dtype, update_scaling_factor
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class FP8Tensor(Tensor):
+    """The FP8 bytes of `tensor` as uint8, under the largest power-of-two scale that fits."""
+
+    __module__ = "gemm8.compat.nanotron"
+    # What is computed from the bytes has no scale, so it is a plain tensor.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    fp8_meta: FP8Meta
+
+    def __new__(cls, tensor: Tensor, dtype: DTypes) -> "FP8Tensor":
+        _check_floats("FP8Tensor", tensor)
+        values = tensor.detach()
+        amax = torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), math.inf).float()
+        scale = update_scaling_factor(amax, torch.ones_like(amax), dtype)
+        return convert_tensor_to_fp8(values, FP8Meta(amax, scale, dtype))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FP8Tensor":
+        return _with_meta(self.clone(), copy.deepcopy(self.fp8_meta, memo))
+
+
+def convert_tensor_to_fp8(tensor: Tensor, meta: FP8Meta) -> FP8Tensor:
+    """Quantises with `meta`'s scale. Values that do not fit saturate."""
+    stored = quantize(tensor.detach().reshape(-1), dtype=fp8_dtype(meta.dtype), scale=_scale(meta, tensor)).data
+    return _with_meta(stored.view(torch.uint8).view(tensor.shape), meta)
+
+
+def convert_tensor_from_fp8(tensor: Tensor, meta: FP8Meta, dtype: torch.dtype) -> Tensor:
+    """The real values, as a plain tensor."""
+    return dequantize(as_quantized(tensor.reshape(-1), meta), dtype).view(tensor.shape)
+
+
+def as_quantized(stored: Tensor, meta: FP8Meta) -> Quantized:
+    if stored.element_size() != 1:
+        raise Error(f"gemm8.compat.nanotron: the tensor is {stored.dtype}. Use an FP8Tensor, or its uint8 bytes.")
+    return Quantized(stored.view(fp8_dtype(meta.dtype)), _scale(meta, stored))
+
+
+def _scale(meta: FP8Meta, tensor: Tensor) -> Tensor:
+    return meta.inverse_scale.to(tensor.device)
+
+
+def _with_meta(stored: Tensor, meta: FP8Meta) -> FP8Tensor:
+    tensor = stored.as_subclass(FP8Tensor)
+    tensor.fp8_meta = meta
+    return tensor
+
+
+def _check_floats(function: str, tensor: Tensor) -> None:
+    kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+    if kind not in _FLOATS:
+        raise Error(
+            f"gemm8.compat.nanotron.{function}: the input is {kind}. Use a float32, bfloat16 or float16 tensor."
+        )
+
+
+class FP8Parameter(torch.nn.Parameter):
+    """A parameter that gradients and optimisers see in full precision, and whose `.data` is its value in FP8."""
+
+    __module__ = "gemm8.compat.nanotron"
+
+    fp8_dtype: DTypes
+
+    def __new__(cls, data: Tensor, dtype: DTypes, requires_grad: bool = True) -> "FP8Parameter":
+        _check_floats("FP8Parameter", data)
+        fp8_dtype(dtype)
+        parameter = Tensor._make_subclass(cls, data.detach(), requires_grad)
+        parameter.fp8_dtype = dtype
+        return parameter
+
+    @property
+    def data(self) -> FP8Tensor:
+        # It is made anew each time, so a write to it would be lost. PyTorch refuses one to an inference tensor.
+        with torch.inference_mode():
+            return FP8Tensor(self, self.fp8_dtype)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, FP8Tensor):
+            self.fp8_dtype = values.fp8_meta.dtype
+            values = convert_tensor_from_fp8(values, values.fp8_meta, self.dtype)
+        _check_floats("FP8Parameter", values)
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+
+    @property
+    def fp8_meta(self) -> FP8Meta:
+        return self.data.fp8_meta
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FP8Parameter":
+        return FP8Parameter(self.detach().clone(), self.fp8_dtype, self.requires_grad)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return FP8Parameter, (self.detach(), self.fp8_dtype, self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FP8Parameter({self.detach()}, {self.fp8_dtype}, requires_grad={self.requires_grad})"

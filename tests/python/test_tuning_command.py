@@ -1,0 +1,143 @@
+"""`gemm8 tune`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import gemm8
+from gemm8 import _cli, _core, _inspect
+from gemm8._bench import data
+from gemm8._tuning import Layer
+from gemm8._tuning.model_config import decoder_layers
+from support.formats import BF16, FP16
+from support.tensors import normal, weight
+
+pytestmark = pytest.mark.usefixtures("tuning_folder")
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "torch_dtype": "bfloat16",
+}
+TINY = LLAMA_8B | {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def _few_copies(monkeypatch):
+    monkeypatch.setattr(data, "ROTATION_BYTES", 100_000)
+
+
+def tune(capsys, *argv):
+    return _cli.main(["tune", *map(str, argv)]), *capsys.readouterr()
+
+
+def saved(folder, config, encoding="utf-8"):
+    (folder / "config.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode(encoding))
+    return folder / "config.json"
+
+
+def entries(device):
+    return json.loads(Path(_core.tuning_path(_inspect.cuda_index(device))).read_bytes())["entries"]
+
+
+def test_shapes_and_token_ranges(device, capsys):
+    argv = ["64x256", "96X128", "64x256", "--tokens", "5-20, 130,7", "--device", device]
+    status, out, progress = tune(capsys, *argv)
+    assert (status, "Tuned 8 entries" in out, "0/8" in progress) == (0, True, True)
+    found = sorted((entry["n"], entry["k"], entry["m"]) for entry in entries(device))
+    assert found == [(n, k, m) for n, k in ((64, 256), (96, 128)) for m in (8, 16, 32, 256)]
+
+    _core.forget_tuning()
+    assert "Every entry is already in" in tune(capsys, *argv)[1]
+    with gemm8.autotune():
+        gemm8.linear(normal((200, 256), BF16, device), weight(64, 256, device))
+    assert len(entries(device)) == 8
+
+
+def test_options_name_the_entry(device, capsys):
+    options = "--a fp16 --b int8 --out fp32 --scales block --accumulate fast --gated --constant-b --tokens 1"
+    assert tune(capsys, "512x384", *options.split(), "--device", device)[0] == 0
+    (entry,) = entries(device)
+    traits = [entry[name] for name in ("a", "b", "out", "scales", "accumulate", "gated", "constant_b")]
+    assert traits == ["fp16", "int8", "fp32", "block", "fast", True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+def test_a_config_covers_what_the_converted_model_runs(device, capsys, tmp_path, model_type):
+    transformers = pytest.importorskip("transformers")
+    sizes = {name: value for name, value in TINY.items() if isinstance(value, int)}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, head_dim=64, num_hidden_layers=1, vocab_size=300)
+    model = gemm8.convert(transformers.AutoModel.from_config(config, dtype=BF16).to(device)).eval()
+    config.save_pretrained(tmp_path)
+    assert tune(capsys, tmp_path, "--tokens", 5, "--device", device)[0] == 0
+    before = entries(device)
+    with gemm8.autotune(), torch.no_grad():
+        model(torch.arange(5, device=device)[None])
+    assert entries(device) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_llama_8b_has_four_products(tmp_path, encoding):
+    shapes = [(6144, 4096, False), (28672, 4096, True), (4096, 4096, False), (4096, 14336, False)]
+    wanted = [Layer(n, k, gated=gated, constant_b=True) for n, k, gated in shapes]
+    assert decoder_layers(saved(tmp_path, LLAMA_8B, encoding)) == wanted
+
+
+def test_a_config_gives_the_types_and_may_nest_the_sizes(tmp_path):
+    config = {"text_config": TINY, "dtype": "float16", "quantization_config": {"weight_block_size": [128, 128]}}
+    assert {(layer.out, layer.scales) for layer in decoder_layers(saved(tmp_path, config))} == {(FP16, "block")}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (None, "does not exist"),
+        (b"", "is not JSON"),
+        (b"\x80\x04binary", "is not JSON"),
+        (json.dumps(TINY).encode()[:-9], "is not JSON"),
+        ([TINY], "holds no JSON object"),
+        ({"n_embd": 768}, "has no hidden_size"),
+        (TINY | {"intermediate_size": "384"}, "intermediate_size '384'"),
+        (TINY | {"num_attention_heads": 0}, "num_attention_heads 0"),
+        (TINY | {"kv_lora_rank": 512}, "latent attention"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_config_is_named(capsys, tmp_path, tuning_folder, config, cause):
+    path = tmp_path / "config.json" if config is None else saved(tmp_path, config)
+    status, out, error = tune(capsys, "16x16", path)
+    assert (status, out, tuning_folder.exists()) == (1, "", False)
+    assert str(path) in error
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ("0x16", "a weight's shape such as"),
+        ("16x16 --device cuda:99", "--device is cuda:99"),
+        ("15x16 --gated", "odd number of rows"),
+        ("16x16 --a int8", "int8"),
+    ],
+)
+def test_bad_arguments(capsys, tuning_folder, argv, cause):
+    status, _, error = tune(capsys, *argv.split())
+    assert (status, cause in error, tuning_folder.exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize("tokens", ["0", "9-1", "1..8", "1,", "1-99999999999"])
+def test_bad_tokens(capsys, tokens):
+    with pytest.raises(SystemExit):
+        tune(capsys, "16x16", "--tokens", tokens)
+    assert "is not a count above 0" in capsys.readouterr().err
+
+
+def test_says_when_tables_are_ignored(capsys, monkeypatch):
+    monkeypatch.setenv("GEMM8_IGNORE_TUNING", "1")
+    status, _, error = tune(capsys, "16x16")
+    assert (status, "GEMM8_IGNORE_TUNING is set" in error) == (1, True)
