@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -53,6 +54,8 @@ class Operator:
         # The binding resolves negated views itself. PyTorch's way fails on operators that write an argument.
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
         torch.library.register_fake(f"gemm8::{name}", self._trace, lib=_LIBRARY)
+        if "!" in schema:
+            torch.library.register_torch_dispatch(f"gemm8::{name}", FunctionalTensorMode, _functionalize, lib=_LIBRARY)
         self._overload = getattr(torch.ops.gemm8, name).default
 
     def call(self, *arguments: Any) -> Any:
@@ -112,6 +115,25 @@ class Operator:
             self._function(Route.traced, layouts)
         names = (name for _, name in self._parameters)
         return self._fake(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
+
+
+def _functionalize(mode: Any, overload: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Gives the operator a copy in place of any view that the compiler would write in the wrong place.
+
+    PyTorch 2.11 counts the storage offset of a graph's input twice when an operator writes a view of that input.
+    """
+    copies = {}
+    for index, (parameter, value) in enumerate(zip(overload._schema.arguments, args, strict=True)):
+        if parameter.is_write and value is not None:
+            base = value._inference_mode_base if torch.is_inference_mode_enabled() else value._base
+            if base is not None and base.storage_offset() != 0:
+                with mode:
+                    copies[index] = value.clone()
+    result = mode.__torch_dispatch__(overload, types, tuple(copies.get(i, arg) for i, arg in enumerate(args)), kwargs)
+    with mode:
+        for index, copy in copies.items():
+            args[index].copy_(copy)
+    return result
 
 
 class _Layout(NamedTuple):

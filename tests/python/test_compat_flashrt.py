@@ -125,8 +125,8 @@ def test_in_a_graph_and_compiled(device):
     block = Block(device, name="bf16_fp8_gelu_mlp_bf16", pad_to=64)
     wanted = block.call(buffers=False)
     assert_same_bits(streams.captured(block.call, device)(), wanted)
-    # Under aot_eager, PyTorch 2.11 misplaces any operator's write to a slice of an input that has a storage offset.
-    block.buffers = {key: torch.zeros_like(buffer) for key, buffer in block.buffers.items()}
+    for buffer in block.buffers.values():
+        memory_of(buffer).fill_(POISON)
     compiled = torch.compile(block.function, fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(**block.arguments, **block.buffers), wanted)
     block.check_hidden()

@@ -6,11 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gemm8
+from gemm8 import _layers, _matmul, _quantize
+from gemm8._operator import Operator
 from support import calls
 from support.activity import check_each, doing
 from support.compare import assert_equals, assert_same_bits
 from support.formats import BF16, E4M3
-from support.tensors import normal, ones, weight
+from support.tensors import assert_guards_intact, normal, ones, poisoned, weight
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +28,6 @@ CASTS = (
     "norm",
     "norm_residual_group",
 )
-# No public function calls these. They are tested with the modules that do.
-PRIVATE_OPERATORS = ("gemm8::module_", "gemm8::quantize_both_ways")
 in_two_halves = pytest.mark.parametrize("names", [PRODUCTS, CASTS], ids=["products", "casts"])
 
 
@@ -126,6 +126,17 @@ def test_compiled_under_autocast_and_inference_mode(device):
     assert_same_bits(out, gemm8.linear(x, w, out_dtype=torch.float16))
 
 
+@pytest.mark.parametrize("first_row", [0, 8])
+def test_writing_a_slice_of_an_input_that_has_a_storage_offset(device, first_row):
+    a, b = ones(16, 32, 64, device)
+    buffer = poisoned((40, 32), BF16, device)
+    rows = slice(first_row, first_row + 16)
+    compiled = torch.compile(lambda out: gemm8.scaled_mm(a, b, out=out[rows]), fullgraph=True, backend="aot_eager")
+    assert_equals(compiled(buffer), 64)
+    assert_equals(buffer[rows], 64)
+    assert_guards_intact(buffer[rows])
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -145,9 +156,9 @@ def test_opcheck(device, monkeypatch):
     with Recorder() as recorder:
         for call in made:
             call.run()
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemm8::")}
-    registered = {name for name in registered if not name.startswith(PRIVATE_OPERATORS)}
-    assert {operator.name() for operator in recorder.calls} == registered
+    # Other modules' operators are checked with those modules.
+    members = [member for module in (_layers, _matmul, _quantize) for member in vars(module).values()]
+    assert recorder.calls.keys() == {member._overload for member in members if isinstance(member, Operator)}
     for operator, arguments in recorder.calls.items():
         with doing(operator):
             torch.library.opcheck(operator, arguments)
