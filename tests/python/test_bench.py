@@ -18,6 +18,7 @@ from gemm8._bench import command, data, products, sweep, timing, torch_fp8
 from gemm8._bench.contest import Result, Times
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
 from gemm8._bench.layers import DecoderLayer
+from gemm8._bench.model import ModelCase
 from gemm8._bench.operands import Operands, Product
 from gemm8._bench.products import HostCase, ProductCase
 from gemm8._bench.quantization import QuantizeCase
@@ -33,7 +34,7 @@ ON_CPU = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 def shrink(case):
     match case:
-        case HostCase():
+        case HostCase() | ModelCase():
             return case
         case ProductCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
             p = case.product
@@ -167,7 +168,7 @@ def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
     products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
     others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2, "drop-ins": 71}
-    assert sizes == products | others | {"train": 3, "train-bf16": 3}
+    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):
@@ -200,7 +201,7 @@ def test_summary_is_the_geometric_mean_with_the_worst_shape(overhead, mean, wors
 @pytest.mark.usefixtures("toy_suites")
 class TestSuites:
     @pytest.mark.slow
-    @pytest.mark.parametrize("suite", SUITES)
+    @pytest.mark.parametrize("suite", [name for name in SUITES if name != "model"])  # it has its own test
     def test_every_suite_passes_its_checks_and_is_timed(self, capsys, device, suite):
         status, output = bench(capsys, device, suite, "--json")
         document = json.loads(output)

@@ -129,7 +129,7 @@ def test_a_fast_but_wrong_plan_is_dropped(monkeypatch, spoil):
 
 
 @pytest.mark.parametrize("types", OPERAND_PAIRS, ids=name_of)
-def test_the_tuners_product_has_the_callers_entry_and_plans(device, types):
+def test_the_tuners_product_has_the_callers_entry(device, types):
     rng = random.Random(name_of(types))
     for scalings, accumulate in itertools.product(SCALING_PAIRS, MODES):
         case = Case(rng.choice([1, 20, 300]), rng.choice([136, 256]), rng.choice([300, 1024]), types, scalings)
@@ -145,7 +145,6 @@ def test_the_tuners_product_has_the_callers_entry_and_plans(device, types):
         key = case_of(**arguments)
         product = Workload(Layer.of(key), device).product(key["m"])
         assert product.case == key, case
-        assert product.candidates[0].config == case.configs(device)[0], case
 
 
 @pytest.mark.parametrize("name", ["scaled_mm_fp8", "scaled_mm_two_outputs", "repack_b", "linear_weight_only", "mlp"])

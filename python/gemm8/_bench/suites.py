@@ -9,6 +9,7 @@ import torch
 from gemm8._bench import drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
+from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
 from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
@@ -119,6 +120,11 @@ SUITES: dict[str, Sequence[Table]] = {
         Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
     ],
     "drop-ins": _DROP_INS,
+    "model": [
+        Table("Llama-3.1-8B's shape, compiled, against bf16", [DECODE]),
+        Table("Llama-3.1-8B's shape, compiled, against bf16", [PREFILL]),
+        Table("Llama-3.1-8B's shape, eager, against bf16", [EAGER_DECODE]),
+    ],
     "train": [
         Table(
             f"MxNxK, forward and backward with {recipe} scales, against compiled PyTorch FP8",

@@ -17,7 +17,7 @@ REACH = 1.3
 _RIVALS, _FINALISTS = 8, 2
 # Two timings of one plan differ by up to about this much.
 _LEAST_SPEEDUP = 1.02
-_HEAT_ROUNDS, _FINAL_ROUNDS, _TURN_SECONDS = 3, 7, 0.6e-3
+_HEAT_ROUNDS, _FINAL_ROUNDS, _TURN_SECONDS = 3, 9, 0.8e-3
 # The most that a sum's order and the fast mode can change, as a share of the largest element.
 _AGREEMENT = 2**-6
 _TOKEN_TILE, _MOST_STEPS = 128, 4

@@ -45,7 +45,7 @@ class Layer:
 
     @classmethod
     def of(cls, case: Case) -> "Layer":
-        fields = case | {name: DTYPES[case[name]] for name in ("a", "b", "out")}
+        fields: Case = case | {name: DTYPES[case[name]] for name in ("a", "b", "out")}
         del fields["m"]
         return cls(**fields)
 
