@@ -33,7 +33,7 @@ class Layer:
         """The weight as [N, K]."""
         with safe_open(self.file, framework="pt") as tensors:
             weight: Tensor = tensors.get_tensor(self.name)
-        return weight.mT.contiguous() if self.transposed else weight
+        return weight.mT.contiguous() if self.transposed else weight.clone()  # A file need not align it.
 
 
 def find_layers(path: Path) -> list[Layer]:

@@ -89,12 +89,16 @@ def mlp(
 
 
 def _projection(function: str, name: str, weight: Weight, bias_name: str, bias: Bias) -> tuple[Any, ...]:
-    """The weight and its scale, the same for the second weight of a pair, and both biases."""
+    """The weights with their scales, and both biases."""
+    return (*unpack_weight(function, name, weight), *_split(function, bias_name, bias))
+
+
+def unpack_weight(function: str, name: str, weight: Weight) -> tuple[Any, ...]:
+    """The weight and its scale, and the same for the second weight of a pair."""
     first, second = _split(function, name, weight)
     return (
         *unpack(function, name, first),
         *((None, None) if second is None else unpack(function, f"{name}[1]", second)),
-        *_split(function, bias_name, bias),
     )
 
 

@@ -10,6 +10,7 @@ from gemm8._quantize import Quantized
 
 Operand = Tensor | Quantized
 Scale = Tensor | float | None
+Accumulate = Literal["precise", "exact", "fast"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"]
 
 GATED_ACTIVATIONS = ("swiglu", "geglu")

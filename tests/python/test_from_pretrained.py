@@ -104,6 +104,24 @@ def test_each_kind_loads_and_saves(device, tmp_path, kind):
     assert_saves_and_loads(model, tmp_path, saved_as)  # over the files that it came from
 
 
+def test_the_closest_config_group_applies(tmp_path):
+    def group(target, inputs):
+        weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+        return {"targets": [target], "weights": weights, "input_activations": inputs and weights | inputs}
+
+    groups = {
+        "class": group("Linear", {"strategy": "token", "dynamic": True}),
+        "pattern": group("re:.*mlp", None),
+        "name": group(UP, {"strategy": "tensor", "dynamic": True}),
+    }
+    checkpoint = checkpoints.make(
+        {"quant_method": "compressed-tensors", "config_groups": groups}, "row", "weight_scale"
+    )
+    model = gemm8.from_pretrained(checkpoint.write(tmp_path), device="cpu")
+    assert [layer.input_scaling for layer in tiny.layers(model).values()] == [*["row"] * 4, None, "tensor", None]
+    assert_saves_and_loads(model, tmp_path, "compressed-tensors")
+
+
 @pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
 def test_blocks_that_transformers_quantised(tmp_path, scale_fmt):
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -188,6 +206,19 @@ def test_a_16_bit_checkpoint_loads_as_convert_would_make_it(device, tmp_path, ca
     tiny.assert_same_state(model, wanted)
     assert_same_bits(tiny.logits(model), tiny.logits(wanted))
     assert model.generate(tiny.ids(model)).shape == (2, 15)
+
+
+def test_a_file_whose_tensors_are_at_odd_addresses(tmp_path):
+    original = tiny.make("Qwen2")
+    original.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    content = file.read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + content[8 : 8 + size] + b" " + content[8 + size :])
+    tiny.convert(original)
+    mapped = gemm8.convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), report=None)
+    for model in (mapped, gemm8.from_pretrained(tmp_path, device="cpu")):
+        assert_same_bits(tiny.logits(model), tiny.logits(original))
 
 
 SAVED = {

@@ -72,6 +72,27 @@ def test_ragged_blocks_share_an_input_but_no_weight(device):
     tiny.assert_matches_twin(model)
 
 
+CLIPPING = {
+    "static": {"q": 2e-3, "k": 2e-3, "v": 2e-3, "gate": 1e-3, "up": 1e-3, "down": 2e-5},
+    "static and unequal": {"q": 1.0, "k": 1.0, "v": 5e-4, "gate": 1.0, "up": 5e-4},
+    "only the hidden layer": {"down": 2e-5},
+}
+
+
+@pytest.mark.parametrize("scales", CLIPPING)
+@pytest.mark.parametrize("option", ["input_scale", "amax_limit"])
+def test_each_layer_clips_its_input_as_it_would_alone(device, scales, option):
+    model = tiny.converted("Llama", device)
+    unclipped = tiny.logits(model)
+    for name, layer in tiny.layers(model).items():
+        if scale := CLIPPING[scales].get(name.split(".")[-1].removesuffix("_proj")):
+            value = scale if option == "input_scale" else scale * 448
+            model.set_submodule(name, gemm8.nn.Linear(layer.quantized_weight, **{option: value}))
+    tiny.convert(model)  # fuses again
+    tiny.assert_matches_twin(model)
+    assert tiny.distance(tiny.logits(model), unclipped) > 3 * tiny.TWIN_TOLERANCE
+
+
 def test_an_unknown_activation_a_skipped_layer_and_fuse_off(device):
     model = converted("Llama", device, hidden_act="mish")
     assert "module_mlp" not in tiny.calls(model)
@@ -195,6 +216,7 @@ def test_hidden_states_are_recorded_and_inputs_left_alone(device):
 @torch.no_grad()
 def test_compiles_whole_and_a_cuda_graph_would_copy_no_weight(device, family):
     model, graphs = converted(family, device, num_hidden_layers=1), []
+    torch.compiler.reset()
 
     def backend(graph, inputs):
         graphs.append(graph)

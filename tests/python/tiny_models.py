@@ -13,8 +13,8 @@ from support.formats import BF16, E4M3, INT8
 transformers = pytest.importorskip("transformers")
 
 # Where a 16-bit sum tips a value over the edge between two 8-bit ones, the twin differs by a whole step. That comes to
-# 0.01 to 0.03 in these models. Leaving the inputs' rounding out of the twin gives about twice as much.
-TWIN_TOLERANCE = 0.04
+# at most 0.02 in these models: it shows faults in wiring and clipping. A single layer's tests check the rounding.
+TWIN_TOLERANCE = 0.03
 VOCABULARY = 64
 
 

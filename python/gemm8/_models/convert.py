@@ -13,6 +13,7 @@ from torch.nn import Module
 from gemm8._error import Error
 from gemm8._layers import InputScaling
 from gemm8._models import fusion, scheme
+from gemm8._models.storage import aligned
 from gemm8._quantize import Scaling, quantize
 from gemm8._skip import Skip, skipped_names
 from gemm8.nn import Linear
@@ -143,12 +144,16 @@ def choose(function: str, model: Module, skip: Skip, head: bool) -> tuple[dict[s
 def quantize_layer(layer: Module, weight: Tensor, scaling: Scaling, dtype: torch.dtype, inputs: scheme.Inputs) -> None:
     """`weight` is laid out as the layer's own."""
     with torch.inference_mode(False), torch.no_grad():
+        weight = aligned(weight.detach())
         quantized = quantize(weight.mT if is_conv1d(layer) else weight, scaling, dtype)
     Linear._take_over(layer, quantized, scaling, inputs)
 
 
 def finish(model: Module, fuse: bool) -> list[str]:
     """Fits the rest of a model to its quantised layers. Returns the names of the fused blocks."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1 and type(parameter) is torch.nn.Parameter:  # biases, and the norms that get fused
+            parameter.data = aligned(parameter.data)
     for module in model.modules():
         if isinstance(module, torch.nn.TransformerEncoderLayer) and _holds_quantized(module):
             module.activation_relu_or_gelu = 0  # Or compiled code takes a path that reads the real weights.

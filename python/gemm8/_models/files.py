@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -31,11 +32,11 @@ class Stored:
     def is_fp8(self) -> bool:
         return self.dtype.startswith("F8")
 
-    def read(self) -> Tensor:
-        """It is a mapping of the file, which lasts only as long as the tensor: copy what is to be kept."""
+    def read(self, device: torch.device | str = "cpu") -> Tensor:
+        """A copy, since a file may be overwritten, and need not align its tensors."""
         with safe_open(self.file, framework="pt") as tensors:
             tensor: Tensor = tensors.get_tensor(self.name)
-        return tensor
+        return tensor.to(device, copy=True)
 
     def refusal(self, problem: str) -> Error:
         return refusal(self.file, f"{self.name} {problem}")

@@ -113,9 +113,10 @@ class _Mlp(Fused):
             second = self._parts[3]
             up = (up[0], up[1], second.weight_data, second.weight_scale, up[4], second.bias)
         data, scale, bias = down.weight_data, down.weight_scale, down.bias
+        out: Tensor
         if down.input_scaling == first.input_scaling and not down._shapes_input_scales:
             options = (down.input_scaling, self._activation, down.input_scale, residual, dtype)
-            out: Tensor = promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
+            out = promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
             return out
         hidden = promise.LINEAR.call(x, x_scale, *up, first.input_scaling, self._activation, None, dtype, None)
         x, x_scale = down._operand(hidden)

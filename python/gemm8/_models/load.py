@@ -76,7 +76,7 @@ def from_pretrained(
                 Linear._take_over(layer, stored[name].read(device), stored[name].scaling, stored[name].inputs)
             else:
                 source = skeleton.sources.get(f"{name}.weight")  # A tied or split weight has none of its own.
-                weight = (layer.weight.detach() if source is None else source.read()).to(device).to(dtype)
+                weight = (layer.weight.detach() if source is None else source.read(device)).to(device, dtype)
                 quantize_layer(layer, weight, scaling, weight_dtype, scheme.Inputs(input_scaling))
                 del weight
         model.to(device)

@@ -43,8 +43,8 @@ class Skeleton:
             if name in left_out:
                 state[tensor.name] = torch.zeros((), dtype=dtype).expand(self.state[name].shape)
             else:
-                state[tensor.name] = tensor.read().clone()
-        state |= {tensor.name: tensor.read().clone() for tensor in self.reshaped}
+                state[tensor.name] = tensor.read()
+        state |= {tensor.name: tensor.read() for tensor in self.reshaped}
 
         model, report = self._class.from_pretrained(
             None,

@@ -14,6 +14,11 @@ def held(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """transformers leaves weights where a mapping of the file has them, which in GPT-2's is at odd addresses."""
+    return tensor.clone() if type(tensor) is Tensor and tensor.data_ptr() % tensor.element_size() else tensor
+
+
 def move_bits(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """What `Module._apply` would make of `tensor`, but never a cast."""
     bits = tensor.view(_INTEGERS[tensor.element_size()])

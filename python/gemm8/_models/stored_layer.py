@@ -26,7 +26,7 @@ class StoredLayer:
     inputs: scheme.Inputs
 
     def read(self, device: torch.device) -> Quantized:
-        return Quantized(self.weight.read().to(device, copy=True), self.scale.to(device))
+        return Quantized(self.weight.read(device), self.scale.to(device))
 
 
 def is_narrow(tensor: Stored) -> bool:
@@ -64,7 +64,7 @@ def find_stored_layer(weight: Stored, tensors: Mapping[str, Stored], recipe: Rec
 def _read_scale(stored: Stored) -> Tensor:
     if stored.dtype not in _SCALE_DTYPES:
         raise stored.refusal(f"has type {stored.dtype}, but a scale is one of {', '.join(_SCALE_DTYPES)}.")
-    scale = stored.read().to(torch.float32, copy=True)
+    scale = stored.read().float()
     bad = scale[~scale.isfinite() | (scale < 0)]
     if bad.numel():
         raise stored.refusal(f"holds {bad[0].item()}, but a scale is finite and not negative.")
