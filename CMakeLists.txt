@@ -30,7 +30,9 @@ add_library(gemm8 SHARED
   src/core/arguments.cpp
   src/core/describe_matmul.cpp
   src/core/describe_quantize.cpp
+  src/core/describe_routing.cpp
   src/core/view.cpp
+  src/cpu/experts.cpp
   src/cpu/host.cpp
   src/cpu/matmul.cpp
   src/cpu/portable.cpp

@@ -64,6 +64,10 @@ struct Matmul {
   float overlap = 0;
   /// On Hopper, the share of its first weights that a block sends to L2 early. Negative: the planner's choice.
   float prefetch = -1;
+  /// [E] int32 or int64, which makes the product grouped: `a` is [M, K], `b` is [E, K, N], and the rows from
+  /// offsets[e - 1] up to offsets[e] meet b[e]. Rows past the last offset come back as zeros. The CPU refuses offsets
+  /// that decrease or pass M; a GPU clamps them.
+  std::optional<View> offsets{};
 };
 
 /// x / sqrt(mean(x^2) + eps) * weight along the last axis, in fp32.
@@ -112,6 +116,26 @@ struct Dequantize {
   MutableView out{};  ///< fp32, bf16 or fp16
 };
 
+/// Copies each token to the rows of the experts that it chose, ready for a grouped product. The sort is stable.
+struct SortByExpert {
+  View x{};                     ///< [T, K]
+  View expert_ids{};            ///< [T, C] int32 or int64. An id outside 0 to E - 1 gets no row.
+  MutableView sorted{};         ///< [T * C, K]. Rows past the last offset are not written.
+  MutableView offsets{};        ///< [E] int32, with E up to 1024. Receives the row where each expert ends.
+  MutableView slots{};          ///< [T, C] int32. Receives each choice's row, or -1.
+  std::optional<View> scale{};  ///< [T, G] fp32: row or group scales, which travel with their tokens.
+  std::optional<MutableView> sorted_scale{};  ///< [T * C, G]
+};
+
+/// out[t] = addend[t] + the sum over c of expert_weights[t, c] * sorted[slots[t, c]], in fp32 and in that order.
+struct SumExperts {
+  View sorted{};          ///< [R, N] fp32, bf16 or fp16
+  View slots{};           ///< [T, C] int32. A slot outside 0 to R - 1 adds nothing, whatever its weight.
+  View expert_weights{};  ///< [T, C]
+  MutableView out{};      ///< [T, N]
+  std::optional<View> addend{};
+};
+
 /// Scratch memory on the tensors' device, aligned to 16 bytes. Calls that may run at the same time each need their own.
 struct Workspace {
   void* data = nullptr;
@@ -145,6 +169,8 @@ class GEMM8_API Plan {
   void run(const Quantize& quantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const QuantizeBothWays& quantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Dequantize& dequantization, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const SortByExpert& sort, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const SumExperts& sum, Workspace workspace = {}, Stream stream = {}) const;
 
  private:
   std::shared_ptr<const detail::PlanState> state_;
@@ -155,8 +181,10 @@ GEMM8_API Plan plan(const Matmul& product);
 GEMM8_API Plan plan(const Quantize& quantization);
 GEMM8_API Plan plan(const QuantizeBothWays& quantization);
 GEMM8_API Plan plan(const Dequantize& dequantization);
+GEMM8_API Plan plan(const SortByExpert& sort);
+GEMM8_API Plan plan(const SumExperts& sum);
 
-/// The shape that `product.out` must have. Looks only at the operands' shapes, the activation and `up`.
+/// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up` and `offsets`.
 GEMM8_API Dims output_shape(const Matmul& product);
 /// The shape of the scales of a tensor: the same rank, with K as the last axis.
 GEMM8_API Dims scale_shape(const Dims& shape, Scaling scaling);

@@ -21,7 +21,8 @@ class GEMM8_API Error : public std::runtime_error {
   const char* reason() const noexcept;
 };
 
-enum class DType : std::uint8_t { e4m3, e5m2, int8, bf16, fp16, fp32 };
+/// The last two are for offsets and expert ids.
+enum class DType : std::uint8_t { e4m3, e5m2, int8, bf16, fp16, fp32, int32, int64 };
 
 class Device {
  public:

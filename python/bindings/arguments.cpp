@@ -33,7 +33,7 @@ Value choose(const char* name, nb::handle value, std::initializer_list<Choice<Va
 }  // namespace
 
 DType parse_dtype(const char* name, nb::handle value) {
-  if (const auto dtype = pytorch::dtype_of(value)) return *dtype;
+  if (const auto dtype = pytorch::dtype_of(value); dtype && !is_index(*dtype)) return *dtype;
   throw Error(std::string(name) + " is " + nb::repr(value).c_str() +
               ". gemm8 works with torch.float8_e4m3fn, float8_e5m2, int8, bfloat16, float16 and float32.");
 }

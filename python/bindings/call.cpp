@@ -23,12 +23,13 @@ DType dtype_of(const std::string& name, nb::handle tensor) {
 }
 
 View read_layout(const std::string& name, nb::handle layout) {
-  return {nullptr, dtype_of(name, layout), Device::cpu(), to_dims(name, layout.attr("shape")),
+  const auto dtype = pytorch::dtype_of(layout.attr("dtype"));
+  return {nullptr, dtype ? *dtype : dtype_of(name, layout), Device::cpu(), to_dims(name, layout.attr("shape")),
           to_dims(name, layout.attr("strides"))};
 }
 
 [[noreturn]] void refuse_unreadable(const std::string& name, nb::handle tensor) {
-  dtype_of(name, tensor);
+  if (!pytorch::dtype_of(tensor.attr("dtype"))) dtype_of(name, tensor);
   const std::string layout = text(tensor.attr("layout"));
   if (layout != "torch.strided") throw Error(name + " has layout " + layout + ". Use a dense tensor.");
   to_dims(name, tensor.attr("shape"));
@@ -86,10 +87,26 @@ View Call::read(const std::string& name, nb::handle tensor) {
   return view;
 }
 
-View Call::input(const std::string& name, nb::handle tensor) {
+View Call::read_resolved(const std::string& name, nb::handle tensor) {
   const View view = read(name, tensor);
   if (route_ == Route::traced || !pytorch::is_negated(tensor)) return view;
   return read(name, copies_.emplace_back(tensor.attr("resolve_neg")()));
+}
+
+View Call::input(const std::string& name, nb::handle tensor) {
+  const View view = read_resolved(name, tensor);
+  if (is_index(view.dtype)) dtype_of(name, tensor);  // throws, with the types that would do
+  return view;
+}
+
+View Call::indices(const std::string& name, nb::handle tensor) {
+  if (route_ == Route::traced || pytorch::is_tensor(tensor)) {
+    const nb::object dtype = tensor.attr("dtype");
+    if (!is_index(pytorch::dtype_of(dtype).value_or(DType::fp32))) {
+      throw Error(name + " has dtype " + text(dtype) + ". Use torch.int32 or torch.int64.");
+    }
+  }
+  return read_resolved(name, tensor);
 }
 
 std::optional<View> Call::optional_input(const std::string& name, nb::handle tensor) {

@@ -39,12 +39,14 @@ struct Output {
 
 class Call {
  public:
-  using Operation = std::variant<Matmul, Quantize, QuantizeBothWays, Dequantize>;
+  using Operation = std::variant<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts>;
 
   explicit Call(Route route) : route_(route) {}
 
   // Arguments, under the names that errors give them. The first one read decides the device.
   View input(const std::string& name, nb::handle tensor);
+  /// An input of int32 or int64.
+  View indices(const std::string& name, nb::handle tensor);
   std::optional<View> optional_input(const std::string& name, nb::handle tensor);
   std::optional<MutableView> optional_output(const std::string& name, nb::handle tensor);
   /// From None, a number or a tensor.
@@ -78,6 +80,7 @@ class Call {
   };
 
   View read(const std::string& name, nb::handle tensor);
+  View read_resolved(const std::string& name, nb::handle tensor);
   View read_memory(const std::string& name, nb::handle tensor) const;
   Output allocate(DType dtype, const Dims& shape, const Dims& strides);
   void prepare(Step& step) const;

@@ -1,148 +1,16 @@
-// linear and mlp, which are chains of quantisations and products.
+// linear, mlp and moe, which are chains of quantisations and products.
 #include <algorithm>
 
-#include "arguments.h"
 #include "functions.h"
-#include "plan/inspect.h"
+#include "projection.h"
 
 namespace gemm8::python {
 namespace {
 
 using nb::handle;
 
-bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
-bool is_8bit(DType dtype) { return is_fp8(dtype) || dtype == DType::int8; }
-bool is_gated(Activation activation) { return activation == Activation::swiglu || activation == Activation::geglu; }
-
-/// An input or a weight as the caller has it, with K as the last axis.
-struct Operand {
-  std::string name;
-  View data;
-  Scale scale;
-
-  std::string shape_text() const { return name + " has shape " + text(data.shape); }
-  std::int64_t depth() const { return data.shape[data.shape.size() - 1]; }
-  bool has_scales_along_k() const { return scale.grid && scale.grid->shape.size() == 2 && scale.grid->shape[1] > 1; }
-};
-
-// The product would catch a wrong scale too, but would show a weight's shapes transposed.
-void check_scale(const std::string& name, const Operand& operand) {
-  if (!operand.scale.grid) return;
-  const View& data = operand.data;
-  try {
-    detail::validate(Dequantize{.data = {nullptr, DType::e4m3, data.device, data.shape},
-                                .scale = operand.scale,
-                                .out = {nullptr, DType::fp32, data.device, data.shape}});
-  } catch (const Error& error) {
-    throw Error(name + " does not fit " + operand.name + ": " + error.reason());
-  }
-}
-
-Operand read_input(Call& call, handle x, handle input_scale) {
-  Operand input{"x", call.input("x", x), call.scale("input_scale", input_scale)};
-  if (input.data.shape.size() == 0) throw Error("x has shape []. Use [..., K].");
-  check_scale("input_scale", input);
-  return input;
-}
-
-Operand read_weight(Call& call, const std::string& name, handle data, handle scale) {
-  Operand weight{name, call.input(name, data), call.scale(name + ".scale", scale)};
-  if (weight.data.shape.size() != 2) throw Error(weight.shape_text() + ". Use a matrix [N, K].");
-  check_scale(name + ".scale", weight);
-  return weight;
-}
-
-Scale transposed(const Scale& scale) {
-  return scale.grid && scale.grid->shape.size() >= 2 ? Scale(scale.grid->transposed()) : scale;
-}
-
-View half_of(const View& bias, int half) {
-  const std::int64_t size = bias.shape[0] / 2;
-  const std::int64_t element_bytes = is_8bit(bias.dtype) ? 1 : bias.dtype == DType::fp32 ? 4 : 2;
-  const std::int64_t offset = bias.data == nullptr ? 0 : half * size * bias.strides[0] * element_bytes;
-  return {static_cast<const std::byte*>(bias.data) + offset, bias.dtype, bias.device, {size}, bias.strides};
-}
-
-/// One weight or a gated pair, with its bias and activation.
-class Projection {
- public:
-  /// The `second_` tensors are the up projection's, where the caller passed a pair.
-  struct Arguments {
-    handle data, scale, second_data, second_scale, bias, second_bias;
-  };
-
-  Projection(Call& call, const std::string& name, const std::string& bias_name, const Arguments& arguments,
-             Activation activation)
-      : weight_(
-            read_weight(call, arguments.second_data.is_none() ? name : name + "[0]", arguments.data, arguments.scale)),
-        activation_(activation) {
-    if (!arguments.second_data.is_none()) {
-      second_ = read_weight(call, name + "[1]", arguments.second_data, arguments.second_scale);
-    }
-    check_gating(name);
-    read_bias(call, bias_name, arguments);
-  }
-
-  const Operand& weight() const { return weight_; }
-  bool has_scales_along_k() const { return weight_.has_scales_along_k() || (second_ && second_->has_scales_along_k()); }
-  std::int64_t width() const { return weight_.data.shape[0] / (is_gated(activation_) && !second_ ? 2 : 1); }
-
-  /// The product with `input`, but for its output.
-  Matmul times(const Operand& input) const {
-    Matmul product{.a = input.data,
-                   .b = weight_.data.transposed(),
-                   .scale_a = input.scale,
-                   .scale_b = transposed(weight_.scale),
-                   .bias = bias_,
-                   .activation = activation_};
-    if (second_) product.up = {second_->data.transposed(), transposed(second_->scale), second_bias_};
-    return product;
-  }
-
- private:
-  void check_gating(const std::string& name) const {
-    if (!second_) {
-      if (!is_gated(activation_) || weight_.data.shape[0] % 2 == 0) return;
-      throw Error(weight_.shape_text() + ", but a gated activation needs an even number of rows. Use [2H, K] with " +
-                  "the gate first, or a pair (gate, up).");
-    }
-    if (!is_gated(activation_)) {
-      throw Error(name + " is a pair, but the activation is not gated. Use 'swiglu' or 'geglu', or one weight.");
-    }
-    if (second_->data.shape != weight_.data.shape) {
-      throw Error(weight_.shape_text() + ", but " + second_->shape_text() + ". Use a gate and an up of one shape.");
-    }
-  }
-
-  void read_bias(Call& call, const std::string& name, const Arguments& arguments) {
-    bias_ = call.optional_input(name, arguments.bias);
-    second_bias_ = call.optional_input(name + "[1]", arguments.second_bias);
-    if (second_bias_ && !second_) {
-      throw Error(name + " is a pair, but " + weight_.name + " is one tensor. Use one bias, with the gate's first.");
-    }
-    const bool spans_pair = second_ && !second_bias_;
-    const Dims expected{weight_.data.shape[0] * (spans_pair ? 2 : 1)};
-    for (const auto& bias : {bias_, second_bias_}) {
-      if (!bias || bias->shape == expected) continue;
-      throw Error(name + " has shape " + text(bias->shape) + ", but " + weight_.shape_text() + ". Use " +
-                  text(expected) + (spans_pair ? ", or a pair." : "."));
-    }
-    if (spans_pair && bias_) {
-      second_bias_ = half_of(*bias_, 1);
-      bias_ = half_of(*bias_, 0);
-    }
-  }
-
-  Operand weight_;
-  std::optional<Operand> second_;
-  std::optional<View> bias_, second_bias_;
-  Activation activation_;
-};
-
-void check_depth(const Operand& input, const Operand& weight) {
-  if (input.depth() == weight.depth()) return;
-  throw Error(input.shape_text() + ", but " + weight.shape_text() +
-              ". Their last axes must match: a weight is [N, K].");
+bool has_one_element(const View& view) {
+  return std::ranges::all_of(view.shape, [](std::int64_t size) { return size == 1; });
 }
 
 bool quantizes_input(const Projection& projection, InputScaling scaling) {
@@ -230,7 +98,7 @@ nb::object linear(Call& call, handle x, handle input_scale, handle weight, handl
   Operand input = read_input(call, x, input_scale);
   const Projection projection(call, "weight", "bias", {weight, weight_scale, second, second_scale, bias, second_bias},
                               parse_activation(activation));
-  check_depth(input, projection.weight());
+  projection.check_takes(input);
   input = quantized(call, input, "input_scale", input_scale, projection, parse_input_scaling(input_scaling));
   return finish(call, input, projection, residual, out_dtype, out_scale,
                 parse_flag("constant_weight", constant_weight));
@@ -242,53 +110,133 @@ DType wide_hidden_type(DType x, DType down) {
   return is_8bit(x) ? DType::bf16 : x;
 }
 
+/// The two projections of an MLP, and how the layer between them is scaled.
+struct Perceptron {
+  /// Adds the steps from the quantised input to the hidden layer as `down` takes it. With offsets, they are grouped.
+  Operand hidden_layer(Call& call, const Operand& input, DType given_type,
+                       const std::optional<View>& offsets = {}) const {
+    Operand hidden{"the hidden layer", {}, call.scale("hidden_scale", hidden_scale)};
+    if (const auto& grid = hidden.scale.grid; grid && !has_one_element(*grid)) {
+      throw Error("hidden_scale has shape " + text(grid->shape) + ". Use one element, or a number.");
+    }
+
+    Matmul product = up.times(input);
+    product.offsets = offsets;
+    const Dims shape = output_shape(product);
+    const DType down_type = down.weight().data.dtype;
+    // A tile knows a static or a group scale, but not a row's, and a product cannot write int8. Those take a pass.
+    if (quantizes_input(down, scaling) && is_fp8(down_type) &&
+        (!hidden_scale.is_none() || resolve(scaling, down) == Scaling::group)) {
+      product.out = call.allocate_operand(DType::e4m3, shape);
+      if (hidden_scale.is_none()) {
+        product.out_group_scales = call.allocate_scale(shape, Scaling::group).view;
+        hidden.scale = *product.out_group_scales;
+      } else {
+        product.out_scale = hidden.scale;
+      }
+    } else {
+      product.out = call.allocate_operand(wide_hidden_type(given_type, down_type), shape);
+    }
+    add_product(call, product, input, up, constant);
+
+    hidden.data = product.out;
+    return quantized(call, hidden, "hidden_scale", hidden_scale, down, scaling);
+  }
+
+  Projection up, down;
+  InputScaling scaling;
+  handle hidden_scale;
+  bool constant = false;
+};
+
 nb::object mlp(Call& call, handle x, handle input_scale, handle up_data, handle up_scale, handle second,
                handle second_scale, handle up_bias, handle second_bias, handle down_data, handle down_scale,
                handle down_bias, handle input_scaling, handle activation, handle hidden_scale, handle residual,
                handle out_dtype, handle constant_weights) {
   const handle none = Py_None;
   const Operand given = read_input(call, x, input_scale);
-  const Projection up(call, "up", "up_bias", {up_data, up_scale, second, second_scale, up_bias, second_bias},
-                      parse_activation(activation));
-  const Projection down(call, "down", "down_bias", {down_data, down_scale, none, none, down_bias, none},
-                        Activation::none);
-  check_depth(given, up.weight());
-  if (up.width() != down.weight().depth()) {
-    throw Error(up.weight().shape_text() + ", which makes a hidden layer " + std::to_string(up.width()) +
-                " wide, but " + down.weight().shape_text() + ". Use a down of " +
-                text({down.weight().data.shape[0], up.width()}) + ".");
-  }
-  const InputScaling scaling = parse_input_scaling(input_scaling);
-  const bool constant = parse_flag("constant_weights", constant_weights);
+  const Perceptron layer{
+      {call,
+       "up",
+       "up_bias",
+       {up_data, up_scale, second, second_scale, up_bias, second_bias},
+       parse_activation(activation)},
+      {call, "down", "down_bias", {down_data, down_scale, none, none, down_bias, none}, Activation::none},
+      parse_input_scaling(input_scaling),
+      hidden_scale,
+      parse_flag("constant_weights", constant_weights)};
+  layer.up.check_takes(given);
+  layer.down.check_follows(layer.up);
+  const Operand input = quantized(call, given, "input_scale", input_scale, layer.up, layer.scaling);
+  return finish(call, layer.hidden_layer(call, input, given.data.dtype), layer.down, residual, out_dtype, none,
+                layer.constant);
+}
 
-  Operand hidden{"the hidden layer", {}, call.scale("hidden_scale", hidden_scale)};
-  if (const auto& grid = hidden.scale.grid;
-      grid && !std::all_of(grid->shape.begin(), grid->shape.end(), [](std::int64_t size) { return size == 1; })) {
-    throw Error("hidden_scale has shape " + text(grid->shape) + ". Use one element, or a number.");
+/// A step that sorts `input`, which is left naming the sorted rows.
+SortByExpert sorting_of(Call& call, Operand& input, const View& expert_ids, std::int64_t experts) {
+  const std::int64_t rows = expert_ids.shape[0] * expert_ids.shape[1];
+  SortByExpert sort{.x = input.data,
+                    .expert_ids = expert_ids,
+                    .sorted = call.allocate_operand(input.data.dtype, {rows, input.depth()}),
+                    .offsets = call.allocate(DType::int32, {experts}).view,
+                    .slots = call.allocate(DType::int32, expert_ids.shape).view};
+  if (auto grid = input.scale.grid; grid && !has_one_element(*grid)) {
+    if (grid->shape.size() == 1) grid->shape.push_back(1), grid->strides.push_back(1);
+    const std::int64_t groups = grid->shape[1];
+    if (grid->shape[0] == 1) grid->shape[0] = input.data.shape[0], grid->strides[0] = 0;
+    sort.scale = grid;
+    sort.sorted_scale = call.allocate_scale({rows, input.depth()}, groups > 1 ? Scaling::group : Scaling::row).view;
+    input.scale = *sort.sorted_scale;
+  }
+  input.data = sort.sorted;
+  return sort;
+}
+
+nb::object moe(Call& call, handle x, handle input_scale, handle up_data, handle up_scale, handle second,
+               handle second_scale, handle down_data, handle down_scale, handle expert_ids, handle expert_weights,
+               handle input_scaling, handle activation, handle hidden_scale, handle residual, handle out_dtype) {
+  const handle none = Py_None;
+  const Operand given = read_input(call, x, input_scale);
+  const Perceptron layer{
+      {call,
+       "up",
+       "up_bias",
+       {up_data, up_scale, second, second_scale, none, none, true},
+       parse_activation(activation)},
+      {call, "down", "down_bias", {down_data, down_scale, none, none, none, none, true}, Activation::none},
+      parse_input_scaling(input_scaling),
+      hidden_scale};
+  layer.up.check_takes(given);
+  layer.down.check_follows(layer.up);
+  const View ids = call.indices("expert_ids", expert_ids);
+  if (given.data.shape.size() != 2 || ids.shape.size() != 2 || ids.shape[0] != given.data.shape[0]) {
+    throw Error(given.shape_text() + ", but expert_ids has shape " + text(ids.shape) +
+                ". Give it a row for each token.");
+  }
+  if (layer.scaling == InputScaling::block) {
+    throw Error("input_scaling is 'block', but tokens are moved one by one. Use 'tensor', 'row' or 'group'.");
   }
 
-  const Operand input = quantized(call, given, "input_scale", input_scale, up, scaling);
-  Matmul product = up.times(input);
-  const Dims shape = output_shape(product);
-  const DType down_type = down.weight().data.dtype;
-  // A tile knows a static or a group scale, but not a row's, and a product cannot write int8. Those take a pass.
-  if (quantizes_input(down, scaling) && is_fp8(down_type) &&
-      (!hidden_scale.is_none() || resolve(scaling, down) == Scaling::group)) {
-    product.out = call.allocate_operand(DType::e4m3, shape);
-    if (hidden_scale.is_none()) {
-      product.out_group_scales = call.allocate_scale(shape, Scaling::group).view;
-      hidden.scale = *product.out_group_scales;
-    } else {
-      product.out_scale = hidden.scale;
-    }
-  } else {
-    product.out = call.allocate_operand(wide_hidden_type(given.data.dtype, down_type), shape);
-  }
-  add_product(call, product, input, up, constant);
+  Operand input = quantized(call, given, "input_scale", input_scale, layer.up, layer.scaling);
+  const SortByExpert sort = sorting_of(call, input, ids, layer.up.weight().data.shape[0]);
+  call.add(sort);
+  const Operand hidden = layer.hidden_layer(call, input, given.data.dtype, sort.offsets);
+  const DType dtype = parse_dtype("out_dtype", out_dtype);
+  if (is_8bit(dtype)) throw Error("out_dtype is " + text(out_dtype) + ". Use torch.float32, bfloat16 or float16.");
+  Matmul product = layer.down.times(hidden);
+  product.offsets = sort.offsets;
+  product.out = call.allocate_operand(dtype, output_shape(product));
+  add_product(call, product, hidden, layer.down, false);
 
-  hidden.data = product.out;
-  hidden = quantized(call, hidden, "hidden_scale", hidden_scale, down, scaling);
-  return finish(call, hidden, down, residual, out_dtype, none, constant);
+  const Dims shape{ids.shape[0], layer.down.width()};
+  const Output out = call.allocate(dtype, shape);
+  call.add(SumExperts{.sorted = product.out,
+                      .slots = sort.slots,
+                      .expert_weights = call.input("expert_weights", expert_weights),
+                      .out = out.view,
+                      .addend = read_residual(call, residual, shape)});
+  call.run();
+  return out.tensor;
 }
 
 }  // namespace
@@ -296,6 +244,7 @@ nb::object mlp(Call& call, handle x, handle input_scale, handle up_data, handle 
 void define_layers(nb::module_& module) {
   define(module, "linear", linear);
   define(module, "mlp", mlp);
+  define(module, "moe", moe);
 }
 
 }  // namespace gemm8::python

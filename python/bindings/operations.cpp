@@ -26,6 +26,21 @@ nb::object list_candidates(Call& /*call*/, const Matmul& product, const nb::obje
   return nb::cast(detail::candidates(product));
 }
 
+/// Gives the product the caller's `out` and returns None, or gives it a new tensor and returns that.
+nb::object attach_output(Call& call, Matmul& product, handle out_dtype, handle out) {
+  if (const auto given = call.optional_output("out", out)) {
+    if (!out_dtype.is_none() && parse_dtype("out_dtype", out_dtype) != given->dtype) {
+      throw Error("out_dtype is " + text(out_dtype) + ", but out is " + text(out.attr("dtype")) +
+                  ". Leave out_dtype unset.");
+    }
+    product.out = *given;
+    return nb::none();
+  }
+  const Output result = call.allocate(parse_dtype("out_dtype", out_dtype), output_shape(product));
+  product.out = result.view;
+  return result.tensor;
+}
+
 template <auto use>
 nb::object with_product(Call& call, handle a, handle b, handle scale_a, handle scale_b, handle bias, handle out_dtype,
                         handle activation, handle addend, handle out_scale, handle accumulate, handle constant_b,
@@ -47,17 +62,21 @@ nb::object with_product(Call& call, handle a, handle b, handle scale_a, handle s
   if (!round_before_bias.is_none()) product.round_before_bias = parse_flag("round_before_bias", round_before_bias);
   if (!overlap.is_none()) product.overlap = parse_number("overlap", overlap);
   if (!prefetch.is_none()) product.prefetch = parse_number("prefetch", prefetch);
-  if (const auto given = call.optional_output("out", out)) {
-    if (!out_dtype.is_none() && parse_dtype("out_dtype", out_dtype) != given->dtype) {
-      throw Error("out_dtype is " + text(out_dtype) + ", but out is " + text(out.attr("dtype")) +
-                  ". Leave out_dtype unset.");
-    }
-    product.out = *given;
-    return use(call, product, nb::none());
-  }
-  const Output result = call.allocate(parse_dtype("out_dtype", out_dtype), output_shape(product));
-  product.out = result.view;
-  return use(call, product, result.tensor);
+  return use(call, product, attach_output(call, product, out_dtype, out));
+}
+
+template <auto use>
+nb::object with_grouped_product(Call& call, handle a, handle b, handle scale_a, handle scale_b, handle offsets,
+                                handle bias, handle out_dtype, handle activation, handle accumulate, handle out) {
+  Matmul product{.a = call.input("a", a),
+                 .b = call.input("b", b),
+                 .scale_a = call.scale("scale_a", scale_a),
+                 .scale_b = call.scale("scale_b", scale_b),
+                 .bias = call.optional_input("bias", bias),
+                 .activation = parse_activation(activation),
+                 .accumulate = parse_accumulate(accumulate),
+                 .offsets = call.indices("offsets", offsets)};
+  return use(call, product, attach_output(call, product, out_dtype, out));
 }
 
 // Completes a quantisation whose scales are computed, runs it, and returns (data, scale).
@@ -163,6 +182,9 @@ void define_operations(nb::module_& module) {
   define(module, "explain", with_product<explain_product>);
   define(module, "candidates", with_product<list_candidates>);
   define(module, "tuning_case", with_product<tuning_case>);
+  define(module, "grouped_mm", with_grouped_product<run_product>);
+  define(module, "explain_grouped", with_grouped_product<explain_product>);
+  define(module, "grouped_candidates", with_grouped_product<list_candidates>);
   define(module, "quantize", quantize);
   define(module, "quantize_both_ways", quantize_both_ways);
   define(module, "rms_norm_quantize", rms_norm_quantize);

@@ -23,12 +23,14 @@ struct Format {
   std::uint8_t dlpack_code, bits;
 };
 
-constexpr std::array<Format, 6> kFormats{{{DType::e4m3, "float8_e4m3fn", 10, 8},
+constexpr std::array<Format, 8> kFormats{{{DType::e4m3, "float8_e4m3fn", 10, 8},
                                           {DType::e5m2, "float8_e5m2", 12, 8},
                                           {DType::int8, "int8", 0, 8},
                                           {DType::bf16, "bfloat16", 4, 16},
                                           {DType::fp16, "float16", 2, 16},
-                                          {DType::fp32, "float32", 2, 32}}};
+                                          {DType::fp32, "float32", 2, 32},
+                                          {DType::int32, "int32", 0, 32},
+                                          {DType::int64, "int64", 0, 64}}};
 
 const ExchangeTable* exchange_table(nb::handle tensor_type) {
   const auto capsule = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));

@@ -98,6 +98,7 @@ void check_addresses(const Matmul& product, Workspace workspace) {
   call.reads("scale_b", product.scale_b);
   call.reads("bias", product.bias);
   call.reads("out_scale", product.out_scale);
+  call.reads("offsets", product.offsets);
   if (product.addend && !same_elements(*product.addend, product.out)) call.reads("addend", *product.addend);
   if (product.up) {
     call.reads("up.b", product.up->b);
@@ -135,6 +136,26 @@ void check_addresses(const Dequantize& dequantization, Workspace workspace) {
   call.writes("out", dequantization.out);
   call.reads("data", dequantization.data);
   call.reads("scale", dequantization.scale);
+}
+
+void check_addresses(const SortByExpert& sort, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("sorted", sort.sorted);
+  call.writes("sorted_scale", sort.sorted_scale);
+  call.writes("offsets", sort.offsets);
+  call.writes("slots", sort.slots);
+  call.reads("x", sort.x);
+  call.reads("scale", sort.scale);
+  call.reads("expert_ids", sort.expert_ids);
+}
+
+void check_addresses(const SumExperts& sum, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", sum.out);
+  call.reads("sorted", sum.sorted);
+  call.reads("slots", sum.slots);
+  call.reads("expert_weights", sum.expert_weights);
+  if (sum.addend && !same_elements(*sum.addend, sum.out)) call.reads("addend", *sum.addend);
 }
 
 }  // namespace gemm8::detail

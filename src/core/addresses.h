@@ -10,5 +10,7 @@ void check_addresses(const Matmul& product, Workspace workspace);
 void check_addresses(const Quantize& quantization, Workspace workspace);
 void check_addresses(const QuantizeBothWays& quantization, Workspace workspace);
 void check_addresses(const Dequantize& dequantization, Workspace workspace);
+void check_addresses(const SortByExpert& sort, Workspace workspace);
+void check_addresses(const SumExperts& sum, Workspace workspace);
 
 }  // namespace gemm8::detail

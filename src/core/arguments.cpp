@@ -48,6 +48,14 @@ bool overlaps_itself(const View& view) {
 
 }  // namespace
 
+bool broadcasts_to(const Dims& shape, const Dims& target) {
+  const int missing = target.size() - shape.size();
+  if (missing < 0) return false;
+  for (int axis = 0; axis < shape.size(); ++axis)
+    if (shape[axis] != 1 && shape[axis] != target[missing + axis]) return false;
+  return true;
+}
+
 std::int64_t element_count(const Dims& shape) {
   std::int64_t count = 1;
   for (const std::int64_t size : shape)
@@ -69,10 +77,10 @@ Arguments::Arguments(const char* first_name, const View& first, const Dims& batc
 }
 
 void Arguments::check(const char* name, const View& view, std::initializer_list<DType> types) const {
-  if (view.dtype > DType::fp32) refuse(name, " has a dtype that is not a gemm8::DType.");
+  if (view.dtype > DType::int64) refuse(name, " has a dtype that is not a gemm8::DType.");
   if (view.device != device_)
     refuse(name, " is on ", view.device, ", but ", first_name_, " is on ", device_, ". Put them on one device.");
-  if (types.size() && std::find(types.begin(), types.end(), view.dtype) == types.end())
+  if (std::find(types.begin(), types.end(), view.dtype) == types.end())
     refuse(name, " has dtype ", view.dtype, ". Use ", alternatives(types), ".");
   if (view.strides.size() != view.shape.size())
     refuse(name, " has shape ", view.shape, ", but strides ", view.strides, ". Give one stride for each axis.");
@@ -98,6 +106,12 @@ void Arguments::check_output(const char* name, const View& view, const Dims& sha
 void Arguments::check_one_element(const char* name, const View& view, std::initializer_list<DType> types) const {
   check(name, view, types);
   if (element_count(view.shape) != 1) refuse(name, " has shape ", view.shape, ", but must have one element.");
+}
+
+void Arguments::check_addend(const View& addend, const Dims& output_shape) const {
+  check("addend", addend, kWideTypes);
+  if (!broadcasts_to(addend.shape, output_shape))
+    refuse("addend has shape ", addend.shape, ", which does not broadcast to the output's ", output_shape, ".");
 }
 
 Matrix Arguments::matrix(const View& view, KAxis k_axis) const {

@@ -10,7 +10,11 @@ namespace gemm8::detail {
 constexpr std::int64_t kSizeLimit = std::int64_t{1} << 31;
 inline constexpr std::initializer_list<DType> kWideTypes{DType::fp32, DType::bf16, DType::fp16};
 inline constexpr std::initializer_list<DType> k8BitTypes{DType::e4m3, DType::e5m2, DType::int8};
+inline constexpr std::initializer_list<DType> kNumberTypes{DType::e4m3, DType::e5m2, DType::int8,
+                                                           DType::bf16, DType::fp16, DType::fp32};
+inline constexpr std::initializer_list<DType> kIndexTypes{DType::int32, DType::int64};
 
+bool broadcasts_to(const Dims& shape, const Dims& target);
 std::int64_t element_count(const Dims& shape);
 /// `shape` without its last two axes.
 Dims batch_axes(const Dims& shape);
@@ -26,11 +30,12 @@ class Arguments {
 
   Batch batch() const { return batch_; }
 
-  /// Checks a view's sizes, strides and device, and its type unless `types` is empty.
-  void check(const char* name, const View& view, std::initializer_list<DType> types = {}) const;
+  /// Checks a view's sizes, strides, device and type.
+  void check(const char* name, const View& view, std::initializer_list<DType> types = kNumberTypes) const;
   /// The same, and that it has this shape and no two of its elements share memory.
   void check_output(const char* name, const View& view, const Dims& shape, std::initializer_list<DType> types) const;
   void check_one_element(const char* name, const View& view, std::initializer_list<DType> types) const;
+  void check_addend(const View& addend, const Dims& output_shape) const;
 
   /// The matrix with K along its columns. A vector is one row.
   Matrix matrix(const View& view, KAxis k_axis = KAxis::last) const;

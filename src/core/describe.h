@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "core/routing.h"
 
 namespace gemm8::detail {
 
@@ -9,5 +10,7 @@ GEMM8_API Problem describe(const Matmul& product);
 Cast describe(const Quantize& quantization);
 TwoWayCast describe(const QuantizeBothWays& quantization);
 Copy describe(const Dequantize& dequantization);
+Sorting describe(const SortByExpert& sort);
+Mixing describe(const SumExperts& sum);
 
 }  // namespace gemm8::detail

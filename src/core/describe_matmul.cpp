@@ -14,15 +14,19 @@ bool is_gated(Activation activation) { return activation >= Activation::swiglu; 
 struct Sizes {
   Dims batch;
   std::int64_t m, n, k;  // n counts the output's columns
+  bool grouped;
 };
 
 Sizes sizes_of(const Matmul& product) {
   const Dims &a = product.a.shape, &b = product.b.shape;
   if (a.size() == 0 || b.size() == 0) refuse("a is ", a, " and b is ", b, ", but each needs at least one axis.");
+  if (product.offsets && (a.size() != 2 || b.size() != 3 || b[0] < 1))
+    refuse("a is ", a, " and b is ", b, ", but a grouped product takes [M, K] and [E, K, N], with E at least 1.");
   Sizes sizes{.batch = batch_axes(a.size() > b.size() ? a : b),
               .m = a.size() > 1 ? a[a.size() - 2] : 1,
               .n = b.size() > 1 ? b[b.size() - 1] : 1,
-              .k = a[a.size() - 1]};
+              .k = a[a.size() - 1],
+              .grouped = product.offsets.has_value()};
   if (const std::int64_t b_k = b[std::max(b.size() - 2, 0)]; b_k != sizes.k)
     refuse("a is ", a, " and b is ", b, ", so K is both ", sizes.k, " and ", b_k,
            ". b must be [K, N]: transpose a weight that is stored as [N, K].");
@@ -41,18 +45,10 @@ Sizes sizes_of(const Matmul& product) {
 }
 
 Dims output_shape(const Matmul& product, const Sizes& sizes) {
-  Dims shape = sizes.batch;
+  Dims shape = product.offsets ? Dims{} : sizes.batch;
   if (product.a.shape.size() > 1) shape.push_back(sizes.m);
   if (product.b.shape.size() > 1) shape.push_back(sizes.n);
   return shape;
-}
-
-bool broadcasts_to(const Dims& shape, const Dims& target) {
-  const int missing = target.size() - shape.size();
-  if (missing < 0) return false;
-  for (int axis = 0; axis < shape.size(); ++axis)
-    if (shape[axis] != 1 && shape[axis] != target[missing + axis]) return false;
-  return true;
 }
 
 /// A matrix for a view that broadcasts to the output, which lacks an axis for each operand that is a vector.
@@ -90,10 +86,12 @@ Projection describe_projection(const Arguments& arguments, const Sizes& sizes, P
     Dims widest = sizes.batch;
     widest.push_back(1);
     widest.push_back(width);
-    if (!broadcasts_to(bias->shape, widest))
+    const bool row_for_each_group = sizes.grouped && bias->shape == Dims{sizes.batch[0], width};
+    if (!row_for_each_group && !broadcasts_to(bias->shape, widest))
       refuse(names.bias, " has shape ", bias->shape, ", but ", names.b, " is ", b.shape, ". Use [", width, "]",
              sizes.batch.size() ? text(" or ", widest) : "", ", or pass a whole matrix as the addend.");
     projection.bias = arguments.matrix(*bias);
+    if (row_for_each_group) std::swap(projection.bias.row_stride, projection.bias.batch_strides[0]);
   }
   return projection;
 }
@@ -131,9 +129,7 @@ void describe_outputs(const Arguments& arguments, const Matmul& product, const D
   arguments.check_output("out", product.out, shape, {DType::fp32, DType::bf16, DType::fp16, DType::e4m3, DType::e5m2});
   problem.out = output_matrix(arguments, product, product.out);
   if (product.addend) {
-    arguments.check("addend", *product.addend, kWideTypes);
-    if (!broadcasts_to(product.addend->shape, shape))
-      refuse("addend has shape ", product.addend->shape, ", which does not broadcast to the output's ", shape, ".");
+    arguments.check_addend(*product.addend, shape);
     problem.addend = output_matrix(arguments, product, *product.addend);
   }
   if (product.out_scale.grid) arguments.check_one_element("out_scale", *product.out_scale.grid, kWideTypes);
@@ -191,6 +187,14 @@ Problem describe(const Matmul& product) {
   problem.a = arguments.matrix(product.a);
   if (sizes.k <= 1) problem.a.col_stride = 1;
   problem.scale_a = arguments.scale("scale_a", product.scale_a, "a", product.a);
+  if (product.offsets) {
+    arguments.check("offsets", *product.offsets, kIndexTypes);
+    if (product.offsets->shape != sizes.batch)
+      refuse("offsets has shape ", product.offsets->shape, ", but b is ", product.b.shape, ". Use ", sizes.batch,
+             ": the row where each group ends.");
+    if (product.out_before_bias) refuse("a grouped product has no out_before_bias. Leave it out.");
+    problem.offsets = arguments.matrix(*product.offsets);
+  }
   describe_weights(arguments, product, sizes, problem);
   describe_outputs(arguments, product, output_shape(product, sizes), problem);
   return problem;

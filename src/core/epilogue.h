@@ -162,15 +162,58 @@ GEMM8_INLINE float epilogue_scale(const Problem& problem, const ScaleGrid& scale
   return problem.scales_vary_along_k() ? 1 : scale.at(problem.batch, batch_index, row);
 }
 
-/// One element of an fp32, bf16 or fp16 row vector; 0 if there is none.
-GEMM8_INLINE float vector_element(const Matrix& vector, const Batch& batch, int batch_index, int col) {
-  float value = 0;
-  if (vector.present)
-    with_wide_type(vector.dtype, [&](auto type) {
-      constexpr DType kType = decltype(type)::value;
-      value = decode<kType>(*reinterpret_cast<const Bits<kType>*>(vector.address(batch, batch_index, 0, col)));
-    });
-  return value;
+/// Zeros for up to N columns of a row that is in no group of a grouped product.
+template <int N>
+GEMM8_INLINE void clear_run(const Problem& problem, int row, int col) {
+  float zeros[N]{};
+  Destination(problem, 0).store(zeros, row, col, problem.n - col, 1);
+  if (problem.out_group_scales.present) settle_group_scale(problem, 0, 0, {row, col, true});
 }
+
+/// The scales and biases of N neighbouring columns, for kernels that read them from global memory themselves.
+template <int N>
+struct ColumnTerms {
+  /// Columns past the edge repeat the last.
+  GEMM8_INLINE void load(const Problem& problem, int batch_index, int first_col) {
+    const auto col = [&](int i) { return i < problem.n - first_col ? first_col + i : problem.n - 1; };
+    GEMM8_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if (side == problem.projections()) break;
+      const Projection& weight = problem.weights[side];
+      const bool scaled = weight.scale.present && !problem.scales_vary_along_k();
+      const float* entry = scaled ? weight.scale.entry(problem.batch, batch_index) : nullptr;
+      GEMM8_UNROLL
+      for (int i = 0; i < N; ++i) {
+        scales[side][i] = scaled                          ? entry[weight.scale.row_offset(col(i))]
+                          : problem.scales_vary_along_k() ? 1
+                                                          : weight.scale.value;
+        biases[side][i] = 0;
+      }
+      if (weight.bias.present)
+        with_wide_type(weight.bias.dtype, [&](auto type) {
+          constexpr DType kType = decltype(type)::value;
+          const auto* bias = reinterpret_cast<const Bits<kType>*>(weight.bias.address(problem.batch, batch_index));
+          GEMM8_UNROLL
+          for (int i = 0; i < N; ++i) biases[side][i] = decode<kType>(bias[col(i) * weight.bias.col_stride]);
+        });
+    }
+  }
+
+  /// Takes one token's sums through the activation, and leaves the result in sums[0]. sums[1] is the up projection's.
+  GEMM8_INLINE void finish(const Problem& problem, float (&sums)[2][N], float token_scale, int batch_index, Place at,
+                           int count) const {
+    GEMM8_UNROLL
+    for (int i = 0; i < N; ++i) sums[0][i] = sums[0][i] * token_scale * scales[0][i];
+    if (problem.stops_before_bias()) stop_before_bias(problem, sums[0], batch_index, at.row, at.col, count);
+    GEMM8_UNROLL
+    for (int i = 0; i < N; ++i) sums[0][i] += biases[0][i];
+    activate<false>(sums[0], problem.activation);
+    if (!problem.gated()) return;
+    GEMM8_UNROLL
+    for (int i = 0; i < N; ++i) sums[0][i] *= sums[1][i] * token_scale * scales[1][i] + biases[1][i];
+  }
+
+  float scales[2][N], biases[2][N];
+};
 
 }  // namespace gemm8::detail

@@ -42,14 +42,17 @@ GEMM8_INLINE To bits_as(From from) {
   return to;
 }
 
-GEMM8_INLINE constexpr int size_of(DType type) { return type == DType::fp32 ? 4 : type >= DType::bf16 ? 2 : 1; }
+/// A hex digit for each type, the first in the lowest.
+GEMM8_INLINE constexpr int size_of(DType type) {
+  return static_cast<int>(0x84422111U >> 4 * static_cast<int>(type) & 15);
+}
 GEMM8_INLINE constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
 /// The largest finite value of an 8-bit format.
 GEMM8_INLINE constexpr float largest(DType type) {
   return type == DType::e4m3 ? 448.F : type == DType::e5m2 ? 57344.F : 127.F;
 }
 constexpr const char* name_of(DType type) {
-  constexpr const char* kNames[]{"e4m3", "e5m2", "int8", "bf16", "fp16", "fp32"};
+  constexpr const char* kNames[]{"e4m3", "e5m2", "int8", "bf16", "fp16", "fp32", "int32", "int64"};
   return kNames[static_cast<int>(type)];
 }
 

@@ -49,6 +49,13 @@ struct Matrix {
   bool operator==(const Matrix&) const = default;
 };
 
+/// An element of an int32 or int64 matrix.
+GEMM8_INLINE std::int64_t index_at(const Matrix& indices, std::int64_t row, std::int64_t col) {
+  const std::int64_t element = row * indices.row_stride + col * indices.col_stride;
+  return indices.dtype == DType::int32 ? reinterpret_cast<const std::int32_t*>(indices.data)[element]
+                                       : reinterpret_cast<const std::int64_t*>(indices.data)[element];
+}
+
 /// The scales of a [rows, K] operand: one column for each group of K. Without data, every scale is `value`.
 struct ScaleGrid : Matrix {
   float value = 1;
@@ -94,6 +101,7 @@ struct Problem {
   Matrix a;
   ScaleGrid scale_a;
   Matrix out, addend, amax, out_before_bias;
+  Matrix offsets;  // if present, the batch is of the weights alone, and its entries share out the m rows
   ScaleGrid out_scale, out_group_scales;
   Projection weights[2];  // under a gated activation, the gate and the up projection; otherwise only the first
 
@@ -104,6 +112,9 @@ struct Problem {
     return scale_a.varies_along_k() || weights[0].scale.varies_along_k() ||
            (gated() && weights[1].scale.varies_along_k());
   }
+  GEMM8_INLINE bool grouped() const { return offsets.present; }
+  /// Whether the weights lie as [K, N], which staging allows only where a kernel reads that.
+  bool weights_are_row_major() const { return weights[0].b.col_stride != 1; }
   GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
   bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
 
@@ -115,7 +126,7 @@ struct Problem {
   template <class Visitor>
   void visit_others(Visitor&& visit) {
     for (Projection& weight : weights) visit(weight.b), visit(weight.scale), visit(weight.bias);
-    visit(amax), visit(out_scale);
+    visit(amax), visit(out_scale), visit(offsets);
   }
   bool operator==(const Problem&) const = default;
 };

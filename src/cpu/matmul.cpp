@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/epilogue.h"
+#include "cpu/experts.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 #include "plan/backends.h"
@@ -135,31 +136,19 @@ class Worker {
     const Destination destination(problem_, batch_index_);
     for (int col = 0; col < cols_; col += kRun) {
       const int count = std::min(kRun, cols_ - col);
-      float scales[2][kRun], biases[2][kRun];
-      const double* sums[2][kRun];
-      for (int side = 0; side < problem_.projections(); ++side)
-        for (int i = 0; i < kRun; ++i) {
-          const Projection& weight = problem_.weights[side];
-          const int live = col + std::min(i, count - 1);
-          scales[side][i] = epilogue_scale(problem_, weight.scale, batch_index_, first_col_ + live);
-          biases[side][i] = vector_element(weight.bias, problem_.batch, batch_index_, first_col_ + live);
-          sums[side][i] = sum_at(side, 0, live);
-        }
+      ColumnTerms<kRun> terms{};
+      terms.load(problem_, batch_index_, first_col_ + col);
+      std::ptrdiff_t places[kRun];
+      for (int i = 0; i < kRun; ++i) places[i] = sum_at(0, 0, col + std::min(i, count - 1)) - sums_.get();
       for (int row = 0; row < rows_; ++row) {
-        const float row_scale = epilogue_scale(problem_, problem_.scale_a, batch_index_, first_row_ + row);
-        const std::ptrdiff_t offset = sum_at(0, row, 0) - sums_.get();
-        float values[2][kRun];
         const Place at{first_row_ + row, first_col_ + col, true};
+        float values[2][kRun]{};
         for (int side = 0; side < problem_.projections(); ++side) {
-          for (int i = 0; i < kRun; ++i)
-            values[side][i] = static_cast<float>(sums[side][i][offset]) * row_scale * scales[side][i];
-          if (problem_.stops_before_bias())
-            stop_before_bias(problem_, values[side], batch_index_, at.row, at.col, count);
-          for (int i = 0; i < kRun; ++i) values[side][i] += biases[side][i];
+          const double* sums = sum_at(side, row, 0);
+          for (int i = 0; i < kRun; ++i) values[side][i] = static_cast<float>(sums[places[i]]);
         }
-        activate<false>(values[0], problem_.activation);
-        if (problem_.gated())
-          for (int i = 0; i < kRun; ++i) values[0][i] *= values[1][i];
+        terms.finish(problem_, values, epilogue_scale(problem_, problem_.scale_a, batch_index_, at.row), batch_index_,
+                     at, count);
         destination.complete(values[0], at.row, at.col, count, amax_);
         destination.store(values[0], at.row, at.col, count,
                           problem_.out_group_scales.present
@@ -193,7 +182,9 @@ class CpuKernel final : public Kernel {
     found.push_back({{.kernel = name()}, cost_});
   }
 
-  void launch(const Problem& problem, const Config&, const Context& context) const override {
+  void launch(const Problem& problem, const Config& config, const Context& context) const override {
+    if (problem.grouped())
+      return for_each_group(problem, [&](const Problem& group) { launch(group, config, context); });
     const int threads = thread_count(context.stream, 1.0 * problem.batch.count * problem.n * (problem.k + 16.0) *
                                                          ceil_div(problem.m, kFewTokens) / 4);
     const Tiling tiling(problem, microkernel_, threads);

@@ -1,4 +1,7 @@
 add_library(gemm8_portable_kernels OBJECT
+  experts/routing.cu
+  experts/row_tiles.cu
+  portable/direct.cu
   portable/product.cu
   quantize/both_ways.cu
   quantize/rows.cu
@@ -12,6 +15,7 @@ add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/skinny_e4m3.cu
   hopper/menu/skinny_other_types.cu
   hopper/menu/skinny_weight_only.cu
+  hopper/menu/row_major.cu
   hopper/menu/wide_e5m2.cu)
 # With any other target, nvcc would put wgmma into portable PTX without a word.
 set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -19,6 +19,8 @@ std::size_t scratch_bytes(const TwoWayCast&) { refuse_cuda(); }
 void launch(const Cast&, const Context&) { refuse_cuda(); }
 void launch(const TwoWayCast&, const Context&) { refuse_cuda(); }
 void launch(std::span<const Copy>, const Context&) { refuse_cuda(); }
+void launch(const Sorting&, const Context&) { refuse_cuda(); }
+void launch(const Mixing&, const Context&) { refuse_cuda(); }
 DeviceScope::DeviceScope(int) { refuse_cuda(); }
 DeviceScope::~DeviceScope() = default;
 

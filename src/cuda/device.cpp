@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "cuda/cublaslt/library.h"
 #include "cuda/hopper/table.h"
+#include "cuda/portable/direct.h"
 #include "cuda/portable/product.h"
 #include "cuda/runtime.h"
 #include "plan/backends.h"
@@ -91,6 +92,7 @@ std::vector<BackendStatus> statuses() {
 void add_kernels(KernelTable& table) {
   hopper::add_kernels(table);
   portable::add_kernel(table);
+  portable::add_direct_kernel(table);
   cublaslt::add_kernel(table);
 }
 

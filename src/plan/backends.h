@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "core/routing.h"
 #include "plan/kernel.h"
 
 namespace gemm8::detail {
@@ -14,6 +15,8 @@ void add_kernels(KernelTable& table);
 void launch(const Cast& cast, const Context& context);
 void launch(const TwoWayCast& cast, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
+void launch(const Sorting& sorting, const Context& context);
+void launch(const Mixing& mixing, const Context& context);
 }  // namespace cpu
 
 namespace cuda {
@@ -26,6 +29,8 @@ std::size_t scratch_bytes(const TwoWayCast& cast);
 void launch(const Cast& cast, const Context& context);
 void launch(const TwoWayCast& cast, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
+void launch(const Sorting& sorting, const Context& context);
+void launch(const Mixing& mixing, const Context& context);
 
 /// Makes a device current on this thread for a while, with a context even if the thread had none.
 class DeviceScope {

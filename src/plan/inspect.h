@@ -30,6 +30,8 @@ GEMM8_API void validate(const Matmul& product);
 GEMM8_API void validate(const Quantize& quantization);
 GEMM8_API void validate(const QuantizeBothWays& quantization);
 GEMM8_API void validate(const Dequantize& dequantization);
+GEMM8_API void validate(const SortByExpert& sort);
+GEMM8_API void validate(const SumExperts& sum);
 /// The checks of `Plan::run` on addresses, so that a chain of operations can be refused before its first launch.
 GEMM8_API void validate_addresses(const Matmul& product);
 

@@ -45,7 +45,7 @@ class Kernel {
   }
   /// If not, the kernel gets an fp32 output in the workspace, which a second launch quantises.
   virtual bool writes_group_scales(const Problem&, const Config&) const { return true; }
-  virtual std::size_t scratch_bytes() const { return 0; }
+  virtual std::size_t scratch_bytes(const Problem&) const { return 0; }
   virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
 
  private:

@@ -20,10 +20,13 @@ struct Planned {
   Steps steps;
 };
 
+template <class Operation>
+using Plain = Planned<Operation, PlainSteps<Operation>>;
+
 struct PlanState {
   const DeviceInfo& device;
-  std::variant<Planned<Problem, ProductSteps>, Planned<Cast, CastSteps>, Planned<TwoWayCast, TwoWaySteps>,
-               Planned<Copy, CopySteps>>
+  std::variant<Planned<Problem, ProductSteps>, Planned<Cast, CastSteps>, Planned<Copy, CopySteps>, Plain<TwoWayCast>,
+               Plain<Sorting>, Plain<Mixing>>
       planned;
   std::size_t workspace_bytes;
 };
@@ -126,6 +129,8 @@ void validate(const Matmul& product) { describe(product); }
 void validate(const Quantize& quantization) { describe(quantization); }
 void validate(const QuantizeBothWays& quantization) { describe(quantization); }
 void validate(const Dequantize& dequantization) { describe(dequantization); }
+void validate(const SortByExpert& sort) { describe(sort); }
+void validate(const SumExperts& sum) { describe(sum); }
 void validate_addresses(const Matmul& product) { check_addresses(product, {}); }
 
 }  // namespace detail
@@ -138,10 +143,16 @@ Plan plan(const Quantize& quantization) {
   return detail::remembered_plan<detail::CastSteps>(detail::describe(quantization));
 }
 Plan plan(const QuantizeBothWays& quantization) {
-  return detail::remembered_plan<detail::TwoWaySteps>(detail::describe(quantization));
+  return detail::remembered_plan<detail::PlainSteps<detail::TwoWayCast>>(detail::describe(quantization));
 }
 Plan plan(const Dequantize& dequantization) {
   return detail::remembered_plan<detail::CopySteps>(detail::describe(dequantization));
+}
+Plan plan(const SortByExpert& sort) {
+  return detail::remembered_plan<detail::PlainSteps<detail::Sorting>>(detail::describe(sort));
+}
+Plan plan(const SumExperts& sum) {
+  return detail::remembered_plan<detail::PlainSteps<detail::Mixing>>(detail::describe(sum));
 }
 
 std::size_t Plan::workspace_bytes() const { return state_->workspace_bytes; }
@@ -158,10 +169,16 @@ void Plan::run(const Quantize& quantization, Workspace workspace, Stream stream)
   detail::run_plan<detail::CastSteps>(*state_, quantization, workspace, stream);
 }
 void Plan::run(const QuantizeBothWays& quantization, Workspace workspace, Stream stream) const {
-  detail::run_plan<detail::TwoWaySteps>(*state_, quantization, workspace, stream);
+  detail::run_plan<detail::PlainSteps<detail::TwoWayCast>>(*state_, quantization, workspace, stream);
 }
 void Plan::run(const Dequantize& dequantization, Workspace workspace, Stream stream) const {
   detail::run_plan<detail::CopySteps>(*state_, dequantization, workspace, stream);
+}
+void Plan::run(const SortByExpert& sort, Workspace workspace, Stream stream) const {
+  detail::run_plan<detail::PlainSteps<detail::Sorting>>(*state_, sort, workspace, stream);
+}
+void Plan::run(const SumExperts& sum, Workspace workspace, Stream stream) const {
+  detail::run_plan<detail::PlainSteps<detail::Mixing>>(*state_, sum, workspace, stream);
 }
 
 const char* version() { return GEMM8_VERSION; }

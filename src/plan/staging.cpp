@@ -28,6 +28,23 @@ const char* why_unreadable(const Matrix& operand, int rows, int k) {
   return nullptr;
 }
 
+/// Hopper's tensor cores can turn 16-bit tiles themselves. The kernels that do so take whole strips of 64 columns.
+bool reads_row_major(const Problem& problem) {
+  Matrix turned = problem.weights[0].b;
+  std::swap(turned.row_stride, turned.col_stride);
+  return size_of(turned.dtype) == 2 && problem.n % 64 == 0 && problem.k > 1 && !problem.gated() &&
+         !problem.scales_vary_along_k() && std::ranges::count(turned.batch_strides, 0) == kMaxBatchRank &&
+         !why_unreadable(turned, problem.k, problem.n);
+}
+
+/// Small enough for `direct`, which widens FP8 itself, to beat a launch that widens `a` and a Hopper kernel.
+bool is_small(const Problem& problem) {
+  constexpr double kTokenTile = 16, kBytes = 8e6;
+  const double weights = 1.0 * problem.batch.count * problem.n * problem.projections() * problem.k;
+  return weights * std::ceil(problem.m / kTokenTile) <= kBytes && problem.batch.count <= 1024 && problem.m <= 1024 &&
+         !problem.scales_vary_along_k() && !problem.out_group_scales.present && !problem.grouped();
+}
+
 const char* why_repack_a(const Problem& problem) {
   Problem as_given = problem, packed = problem;
   WorkspaceLayout unused;
@@ -116,7 +133,7 @@ std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& worksp
     Projection& weight = problem.weights[side];
     const char* part = !problem.gated() ? "" : side == 0 ? " (gate)" : " (up)";
     const char* reason = problem.device.is_cuda() ? why_unreadable(weight.b, problem.n, k) : nullptr;
-    if (reads_operands && reason)
+    if (reads_operands && reason && !(hopper && reads_row_major(problem)))
       repacks.emplace_back(problem, weight.b, weight.b.dtype, problem.n, k, workspace,
                            text("repack b", part, ": ", reason));
     widen(problem, weight.scale, "scale_b", problem.n, k, workspace, repacks);
@@ -126,7 +143,7 @@ std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& worksp
   widen(problem, problem.scale_a, "scale_a", problem.m, k, workspace, repacks);
   widen(problem, problem.out_scale, "out_scale", 1, 1, workspace, repacks);
   if (!reads_operands) return repacks;
-  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype))
+  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype) && !is_small(problem))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");
   else if (const char* reason = why_repack_a(problem))

@@ -38,9 +38,11 @@ bool has_no_rows(const Operation& operation) {
 }
 
 std::string sizes_of(const Problem& problem) {
-  return text(problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ") : "", "M ", problem.m, ", N ",
-              problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ", problem.weights[0].b.dtype, " -> ",
-              problem.out.dtype);
+  return text(problem.grouped()         ? text(problem.batch.count, " groups, ")
+              : problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ")
+                                        : "",
+              "M ", problem.m, ", N ", problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ",
+              problem.weights[0].b.dtype, " -> ", problem.out.dtype);
 }
 
 std::string summary_of(const Cast& cast, const char* action) {
@@ -48,6 +50,14 @@ std::string summary_of(const Cast& cast, const char* action) {
   return text(action, ' ', cast.x.dtype, " -> ", cast.out.dtype, ", ",
               cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static", " scales",
               cast.x.col_stride > 1 ? ", element by element: K is not the contiguous axis" : "", '\n');
+}
+
+std::string summary_of(const TwoWayCast& cast) { return summary_of(cast.by_rows, "quantize both ways"); }
+std::string summary_of(const Sorting& sorting) {
+  return text("sort ", sorting.m, " tokens among ", sorting.experts, " experts\n");
+}
+std::string summary_of(const Mixing& mixing) {
+  return text("sum ", mixing.top_k, " experts for each of ", mixing.m, " tokens\n");
 }
 
 std::string launch_options_of(const Problem& problem) {
@@ -63,7 +73,7 @@ Cast group_cast(const Problem& problem, const Matrix& unquantized) {
   cast.m = problem.m;
   cast.k = problem.n;
   cast.scaling = Scaling::group;
-  cast.batch = problem.batch;
+  cast.batch = problem.grouped() ? Batch{} : problem.batch;
   cast.x = unquantized;
   cast.out = problem.out;
   cast.scale = problem.out_group_scales;
@@ -121,12 +131,22 @@ void CastSteps::run(Cast cast, const Context& context) const {
   launch(cast, with_scratch_at(context, scratch_offset_));
 }
 
-TwoWaySteps::TwoWaySteps(const TwoWayCast& cast, const DeviceInfo& device, WorkspaceLayout& workspace)
-    : summary_(summary_of(cast.by_rows, "quantize both ways")) {
-  if (device.device.is_cuda()) workspace.reserve(cuda::scratch_bytes(cast));
+template <class Operation>
+PlainSteps<Operation>::PlainSteps(const Operation& operation, const DeviceInfo& device, WorkspaceLayout& workspace)
+    : summary_(summary_of(operation)) {
+  if constexpr (requires { cuda::scratch_bytes(operation); }) {
+    if (device.device.is_cuda()) workspace.reserve(cuda::scratch_bytes(operation));
+  }
 }
 
-void TwoWaySteps::run(const TwoWayCast& cast, const Context& context) const { launch(cast, context); }
+template <class Operation>
+void PlainSteps<Operation>::run(const Operation& operation, const Context& context) const {
+  launch(operation, context);
+}
+
+template class PlainSteps<TwoWayCast>;
+template class PlainSteps<Sorting>;
+template class PlainSteps<Mixing>;
 
 Problem ProductSteps::staged(Problem problem, const DeviceInfo& device) {
   WorkspaceLayout unused;
@@ -148,9 +168,10 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   config_ = choice.config;
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
-  scratch_offset_ = workspace.reserve(kernel_->scratch_bytes());
-  summary_ = text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
-                  choice.tuned ? ", tuned" : "", ")\n");
+  scratch_offset_ = workspace.reserve(kernel_->scratch_bytes(problem));
+  if (problem.grouped() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
+  summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
+                   choice.tuned ? ", tuned" : "", ")\n");
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
     summary_ += "gather b element by element: K is not its contiguous axis\n";
   if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem, config_)) {

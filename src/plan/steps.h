@@ -32,11 +32,13 @@ class CastSteps {
   std::string summary_;
 };
 
-class TwoWaySteps {
+/// An operation that goes to its back end as it is.
+template <class Operation>
+class PlainSteps {
  public:
-  TwoWaySteps(const TwoWayCast& cast, const DeviceInfo& device, WorkspaceLayout& workspace);
+  PlainSteps(const Operation& operation, const DeviceInfo& device, WorkspaceLayout& workspace);
   const std::string& explain() const { return summary_; }
-  void run(const TwoWayCast& cast, const Context& context) const;
+  void run(const Operation& operation, const Context& context) const;
 
  private:
   std::string summary_;

@@ -34,7 +34,7 @@ TEST(Planner, PicksAFamilyByTheNumberOfTokens) {
 
 TEST(Planner, GivesOtherGpusThePortableKernel) {
   for (const int capability : {80, 89, 100, 120})
-    EXPECT_EQ(kernel_for(problem_of(64, 512, 512), {Device::cuda(), "other", capability, 108}), "portable");
+    EXPECT_EQ(kernel_for(problem_of(512, 4096, 4096), {Device::cuda(), "other", capability, 108}), "portable");
 }
 
 TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {

@@ -38,7 +38,7 @@ def kernel_of(plan, device):
 @pytest.mark.parametrize("m", [1, 4096])
 def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
     kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
-    assert kernel.startswith(kernel_prefix or (("wide", "skinny", "portable") if device.type == "cuda" else "cpu_"))
+    assert kernel.startswith(kernel_prefix or (("wide", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_"))
 
 
 def test_explain_names_a_forced_kernel(device):
@@ -53,7 +53,7 @@ def test_explain_names_a_forced_kernel(device):
 @pytest.mark.parametrize("m", [1, 16, 4099])
 def test_ragged_but_aligned_operands_run_on_hopper_kernels_with_no_copy(hopper, m, scalings, types):
     plan = explain(Case(m, 4099, 4100, types, scalings, out_type=BF16), hopper)
-    assert kernel_of(plan, hopper).startswith(("wide", "skinny")), plan
+    assert kernel_of(plan, hopper).startswith(("wide", "skinny", "direct")), plan
     assert (copies(plan), plan.workspace_bytes) == ([], 0), plan
 
 

@@ -25,7 +25,10 @@ struct Proposer {
     const int room = blocks_per_multiprocessor * device.multiprocessors / items.cluster;
     if (room == 0 || (variant.skinny() && items.cluster > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
-    config.band = std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
+    config.band =
+        problem.grouped()
+            ? 1
+            : std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
 
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
     const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
@@ -52,13 +55,16 @@ struct Proposer {
     if (problem.m > variant.tile_m) offer(config, 1);
     // Shared tokens cannot take the smaller box of a ragged last tile, which is slow without it.
     config.share = Share::tokens;
-    if (problem.n > variant.tile_n / problem.projections() && problem.m % variant.tile_m == 0) offer(config, 1);
+    if (problem.n > variant.tile_n / problem.projections() && (problem.m % variant.tile_m == 0 || problem.grouped()))
+      offer(config, 1);
   }
 
   void offer_skinny() const {
-    const bool has_smaller_twin = variant.tile_m > 16 && !(size_of(variant.b) == 2 && variant.scales_steps());
+    const bool has_smaller_twin =
+        variant.tile_m > 16 && !variant.row_major && !(size_of(variant.b) == 2 && variant.scales_steps());
+    const int usual_tokens = problem.grouped() ? problem.m / problem.batch.count : problem.m;
     if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
-    if (variant.tile_m <= 32 && problem.m > 4 * variant.tile_m) return;
+    if (variant.tile_m <= 32 && usual_tokens > 4 * variant.tile_m) return;
     const int steps = ceil_div(problem.k, variant.step_k());
     std::int64_t last_tiles = 0;
     // Fewer rows than wgmma has let every multiprocessor take an equal share of the weight.

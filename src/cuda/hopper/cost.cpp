@@ -14,6 +14,26 @@ namespace {
 /// The larger of two times, and more where they are close: two limits never overlap perfectly.
 double slower(double x, double y) { return std::sqrt(std::hypot(x * x, y * y)); }
 
+/// What to expect of offsets that the host cannot see: sizes that scatter around their mean, more than by chance alone.
+struct Groups {
+  Groups(const Problem& problem, int tile_m) : entries(problem.batch.count), rows(problem.m), row_tiles(0) {
+    if (!problem.grouped()) return;
+    const double mean = rows / entries, spread = std::sqrt(2 * (mean + 0.01 * mean * mean));
+    const double used = -std::expm1(-mean);
+    double tiles = used;
+    if (mean > 8 * tile_m)
+      tiles = mean / tile_m + 0.5;
+    else
+      for (int full = 1; full <= 16; ++full) tiles += 0.5 * std::erfc((full * tile_m + 0.5 - mean) / spread);
+    row_tiles = tiles * entries;
+    rows = mean / used;
+    entries *= used;
+  }
+
+  double entries, rows;  // the weights that are read, and the tokens that each meets
+  double row_tiles;
+};
+
 struct Launch {
   Launch(const Variant& variant, const Problem& problem, const DeviceInfo& device, const Config& config)
       : variant(variant),
@@ -22,23 +42,26 @@ struct Launch {
         items(variant, problem, config),
         multiprocessors(device.multiprocessors),
         steps(ceil_div(ceil_div(problem.k, variant.step_k()), config.splits)),
-        tiles(static_cast<double>(ceil_div<std::int64_t>(items.count, config.blocks / items.cluster))),
-        all_tiles(static_cast<double>(items.count) * items.cluster),
-        tokens(std::min(problem.m, variant.tile_m)),
-        token_rows(variant.widens() ? 2 * tokens : tokens) {}
+        groups(problem, variant.tile_m),
+        all_tiles(
+            (problem.grouped() ? std::max(1.0, groups.row_tiles) * items.along_n : static_cast<double>(items.count)) *
+            items.cluster),
+        tiles(std::ceil(all_tiles / config.blocks)),
+        tokens(std::min<double>(groups.rows, variant.tile_m)),
+        token_rows(std::min(problem.m, variant.tile_m) * (variant.widens() ? 2 : 1)) {}
 
   double memory() const {
     constexpr double kMemoryMBPerUs = 3.28, kL2MBPerUs = 14.6, kL2WeightCost = 1.07;
     constexpr double kSharedWeightsSave = 0.121, kSharedTokensSave = 0.116;
     constexpr double kRereadCost = 0.11;  // of weights that several clusters load
-    const double m = problem.m, n = problem.n, k = problem.k;
+    const double m = groups.rows, n = problem.n, k = problem.k;
     const double bytes =
-        problem.batch.count * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
-                               m * n * size_of(problem.out.dtype));
+        groups.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
+                          m * n * size_of(problem.out.dtype));
     const double rows_from_l2 =
         kL2WeightCost * config.tile_n * (config.share == Share::weights ? 1 - kSharedWeightsSave : 1) +
         token_rows * (config.share == Share::tokens ? 1 - kSharedTokensSave : 1);
-    return slower(bytes / kMemoryMBPerUs * (items.along_m > 1 ? 1 + kRereadCost : 1),
+    return slower(bytes / kMemoryMBPerUs * (groups.rows > variant.tile_m * items.down ? 1 + kRereadCost : 1),
                   all_tiles * steps * rows_from_l2 * kRowBytes / kL2MBPerUs) /
            1e6;
   }
@@ -98,7 +121,7 @@ struct Launch {
   double second_pass() const {
     constexpr double kLaunch = 2.5, kBytesEach = 9, kBytesPerUs = 3e6;
     if (!problem.out_group_scales.present || holds_whole_groups(variant, problem, config)) return 0;
-    return kLaunch + kBytesEach * problem.batch.count * problem.m * problem.n / kBytesPerUs;
+    return kLaunch + kBytesEach * groups.entries * groups.rows * problem.n / kBytesPerUs;
   }
 
   const Variant& variant;
@@ -106,8 +129,10 @@ struct Launch {
   const Config& config;
   Items items;
   double multiprocessors;
-  double steps, tiles;  // for each block
-  double all_tiles, tokens, token_rows;
+  double steps;  // for each tile
+  Groups groups;
+  double all_tiles, tiles;  // in all, and for each block
+  double tokens, token_rows;
 };
 
 }  // namespace

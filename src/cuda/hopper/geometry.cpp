@@ -25,9 +25,10 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
       across(config.share == Share::tokens   ? 2
              : config.share == Share::scales ? kGroup * problem.projections() / config.tile_n
                                              : 1),
-      along_m(ceil_div(problem.m, variant.tile_m * down)),
+      along_m(problem.grouped() ? cuda::most_row_tiles(problem, variant.tile_m)
+                                : ceil_div(problem.m, variant.tile_m * down)),
       along_n(ceil_div(problem.n, config.tile_n / problem.projections() * across)),
-      count(std::int64_t{along_m} * along_n * problem.batch.count),
+      count(std::int64_t{along_m} * along_n * (problem.grouped() ? 1 : problem.batch.count)),
       cluster(down * across * config.splits) {}
 
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config) {
@@ -47,7 +48,9 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .down = items.down,
           .across = items.across,
           .share = config.share,
-          .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)}};
+          .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
+          .rows = problem.m,
+          .items_across = items.along_n};
 }
 
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
@@ -117,6 +120,9 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
                                    within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))
                              : config.tile_n == variant.tile_n && config.splits == 1 && config.share <= Share::tokens;
   if (!tile_fits) return false;
+  if (variant.row_major && config.tile_n % (config.share == Share::weights ? 2 * kStrip : kStrip) != 0) return false;
+  // A list of row tiles is walked in its order, and its neighbours may be in different groups.
+  if (problem.grouped() && (config.band != 1 || config.share == Share::weights)) return false;
   const Items items(variant, problem, config);
   const int clusters = config.blocks / items.cluster;
   return items.count <= INT32_MAX && config.blocks % items.cluster == 0 &&

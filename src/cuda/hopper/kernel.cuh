@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   constexpr int kConsumerRegisters = kRegisters + (kRegisters - kProducerRegisters) * 4 / kConsumerWarps;
 
   if (params.releases_at_once) ptx::let_next_kernel_start();
-  const Block block(params);
+  Block block(params);
   const int warp = warp_index();
   if (warp == kConsumerWarps + 1 && ptx::elect_one())
     ptx::prefetch_map(params.maps[kWeightMap]), ptx::prefetch_map(params.maps[kTokenMap]);
@@ -69,6 +69,12 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps>(params, warp) : 0;
   if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
   __syncthreads();
+  if (params.problem.grouped()) {
+    ptx::wait_for_previous_kernel();
+    // The reduction's result is in a uniform register, where the main loop needs its bounds.
+    block.items = __reduce_max_sync(~0U, params.schedule.row_tiles.count()) * params.schedule.items_across;
+    if (blockIdx.y >= block.items) return;
+  }
   if (!kVariant.skinny() && block.paired()) ptx::cluster_arrive(), ptx::cluster_wait();
 
   if (warp >= kConsumerWarps) {

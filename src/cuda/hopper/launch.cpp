@@ -13,6 +13,7 @@ constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // bytes
 
 struct Extent {
   int rows, cols;
+  int strips = 0;  // if set, the third axis walks strips of `cols` columns and not the batch
 };
 
 void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const Batch& batch, Extent whole,
@@ -25,9 +26,13 @@ void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const
 
   const cuuint64_t size = size_of(matrix.dtype);
   const cuuint64_t pitch = whole.rows > 1 ? matrix.row_stride * size : round_up(whole.cols * size, 16);
-  const cuuint64_t sizes[]{cuuint64_t(whole.cols), cuuint64_t(whole.rows), cuuint64_t(entries.last + 1)};
-  const cuuint64_t strides[]{pitch, entries.stride != 0 ? entries.stride * size : pitch};
-  const cuuint32_t box_sizes[]{cuuint32_t(box.cols), cuuint32_t(box.rows), 1}, unit_steps[]{1, 1, 1};
+  const cuuint64_t sizes[]{cuuint64_t(whole.cols), cuuint64_t(whole.rows),
+                           cuuint64_t(whole.strips ? whole.strips : entries.last + 1)};
+  const cuuint64_t strides[]{pitch, whole.strips          ? whole.cols * size
+                                    : entries.stride != 0 ? entries.stride * size
+                                                          : pitch};
+  const cuuint32_t box_sizes[]{cuuint32_t(box.cols), cuuint32_t(box.rows), cuuint32_t(std::max(box.strips, 1))},
+      unit_steps[]{1, 1, 1};
   const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -53,7 +58,8 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
   first.offset = params.shared.tokens_in_stage;
   encode_map(params.maps[kTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k}, box);
   params.last_tile_row = INT32_MAX;
-  if (const int rest = problem.m % variant.tile_m; rest > 0 && problem.m > variant.tile_m && !source.multicast) {
+  if (const int rest = problem.m % variant.tile_m;
+      rest > 0 && problem.m > variant.tile_m && !source.multicast && !problem.grouped()) {
     params.last_tile_row = problem.m - rest;
     params.last_tile_bytes = source.boxes * rest * kRowBytes;
     encode_map(params.maps[kLastTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k},
@@ -73,12 +79,16 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   source.multicast = config.share == Share::weights;
   source.boxes = source.multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
-  source.read_once = Items(variant, problem, config).along_m == 1 &&
-                     (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  source.read_once = problem.grouped() ? 3 * (problem.m / problem.batch.count) <= 2 * variant.tile_m
+                                       : Items(variant, problem, config).along_m == 1 &&
+                                             (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
   const Extent box{config.tile_n / source.boxes, variant.step_k()};
   for (int side = 0; side < problem.projections(); ++side) {
-    encode_map(params.maps[kWeightMap + side], source.box[side].batch_steps, problem.weights[side].b, problem.batch,
-               {problem.n, problem.k}, box);
+    Matrix b = problem.weights[side].b;
+    if (variant.row_major) std::swap(b.row_stride, b.col_stride);
+    encode_map(params.maps[kWeightMap + side], source.box[side].batch_steps, b, problem.batch,
+               variant.row_major ? Extent{problem.k, kStrip, problem.n / kStrip} : Extent{problem.n, problem.k},
+               variant.row_major ? Extent{box.cols, kStrip, box.rows / kStrip} : box);
   }
   if (!problem.gated()) {
     source.box[1] = source.box[0];
@@ -88,14 +98,15 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
 }
 
 Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
-  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present || problem.stops_before_bias())
+  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present ||
+      problem.out_before_bias.present)
     return Shortcut::none;
   if (problem.out.dtype == DType::e4m3 && !problem.gated()) return Shortcut::activated_to_e4m3;
-  if (problem.out.dtype != variant.usual_output() || problem.out_scale.present || problem.out_scale.value != 1)
-    return Shortcut::none;
-  return problem.gated()                          ? Shortcut::gated
-         : problem.activation != Activation::none ? Shortcut::activated
-                                                  : Shortcut::plain;
+  const bool activated = problem.activation != Activation::none || problem.round_before_bias;
+  if (problem.out_scale.present || problem.out_scale.value != 1) return Shortcut::none;
+  if (problem.out.dtype == DType::fp32 && !activated) return Shortcut::fp32;
+  if (problem.out.dtype != variant.usual_output()) return Shortcut::none;
+  return problem.gated() ? Shortcut::gated : activated ? Shortcut::activated : Shortcut::plain;
 }
 
 void describe_overlap(Params& params, const Config& config) {
@@ -127,7 +138,8 @@ void describe_output(Params& params, const Variant& variant) {
 
 bool within_tma_limits(const Matrix& matrix, const Batch& batch) {
   const BatchAxis entries(matrix, batch);
-  return entries.last < INT32_MAX && std::max(entries.stride, matrix.row_stride) * size_of(matrix.dtype) < kStrideLimit;
+  return entries.last < INT32_MAX &&
+         std::max({entries.stride, matrix.row_stride, matrix.col_stride}) * size_of(matrix.dtype) < kStrideLimit;
 }
 
 void prepare(const Entry& entry) {
@@ -149,6 +161,7 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   describe_tokens(params, variant, config);
   describe_weights(params, variant, config);
   describe_output(params, variant);
+  params.schedule.row_tiles = cuda::list_row_tiles(problem, variant.tile_m, context);
   const int cluster = config.blocks / params.schedule.clusters;
   cuda::launch_kernel(entry.function,
                       {.blocks = dim3(cluster, params.schedule.clusters),

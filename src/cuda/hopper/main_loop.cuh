@@ -17,6 +17,13 @@ class MainLoop {
   static constexpr int kGranule = kVariant.scale_granule();
   static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
 
+  static constexpr ptx::Turned kTurned = !kVariant.row_major ? ptx::Turned::neither
+                                         : kSkinny           ? ptx::Turned::rows
+                                                             : ptx::Turned::columns;
+  // In a turned tile, each element of K is a whole row further on.
+  static constexpr int kRowsAlongK = kTurned == ptx::Turned::rows ? kStrip : 1,
+                       kColumnsAlongK = kTurned == ptx::Turned::columns ? kStrip : 1;
+
   using Product = std::conditional_t<kVariant.a == DType::int8, int, float>;
   using Partial = Product[kPartColumns / 2];
 
@@ -29,7 +36,8 @@ class MainLoop {
         ring_(block.stage_ring()),
         rows_(block.base + (kSkinny ? 0 : block.params.shared.tokens_in_stage) +
               warp_index() / 4 * kWgmmaRows * kRowBytes),
-        columns_(block.base + (kSkinny ? block.params.shared.tokens_in_stage : 0)),
+        columns_(block.base + (kSkinny ? block.params.shared.tokens_in_stage : 0),
+                 kColumnsAlongK > 1 ? kStrip * kRowBytes : 16),
         // In a pair a stage is refilled by both blocks, so lanes 0 and 1 each tell one of them.
         release_(ptx::in_block(ring_.empty(), block.paired() ? lane_index() % 2 : block.rank)),
         releases_(lane_index() < (block.paired() ? 2 : 1)) {}
@@ -81,7 +89,8 @@ class MainLoop {
     ptx::wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
-      ptx::wgmma<kRowType, kColumnType>(sums, stage.rows + byte, columns + byte, accumulate || byte > 0);
+      ptx::wgmma<kRowType, kColumnType, kTurned>(sums, stage.rows + byte * kRowsAlongK, columns + byte * kColumnsAlongK,
+                                                 accumulate || byte > 0);
     ptx::wgmma_commit();
   }
 

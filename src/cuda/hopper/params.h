@@ -18,7 +18,7 @@ constexpr int kOctet = 8;            // tokens that one block of a split finishe
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
 
 /// Outputs common enough for an epilogue without branches. All have aligned rows, and no addend or amax.
-enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3, gated };
+enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3, gated, fp32 };
 
 /// What the epilogue needs for one tile. The scales and the bias follow it in shared memory.
 struct alignas(16) TileHeader {

@@ -49,6 +49,7 @@ struct Block {
     base = ptx::shared_address(shared_memory);
     const Schedule& schedule = params.schedule;
     rank = blockIdx.x;
+    items = schedule.items;
     split = schedule.splits > 1 ? rank : 0;
     first_step = schedule.first_step(split);
     steps = schedule.first_step(split + 1) - first_step;
@@ -78,13 +79,14 @@ struct Block {
     unsigned item = blockIdx.y;
 #pragma unroll 1
     do body(item);
-    while ((item += params.schedule.clusters) < params.schedule.items);
+    while ((item += params.schedule.clusters) < items);
   }
 
   const Params& params;
   SharedAddress base;
   int rank, split;  // within the cluster, and among its blocks that share a tile
   int first_step, steps;
+  int items;
 };
 
 }  // namespace gemm8::detail::hopper

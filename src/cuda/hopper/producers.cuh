@@ -11,12 +11,17 @@ namespace gemm8::detail::hopper {
 enum class Producer { weights, tokens, step_scales, headers };
 
 /// A box's place for one tile.
+template <bool RowMajor>
 struct BoxAt {
   __device__ BoxAt(const Params& params, const CUtensorMap& map, const Box& box, int batch_index, int row)
       : map(map),
         start{box.col, box.row + row, params.problem.batch.offset(batch_index, box.batch_steps)},
         offset(box.offset) {}
-  __device__ ptx::Coordinates at(int k) const { return {start.col + k, start.row, start.batch}; }
+  /// The map of a row-major weight has a strip's columns, K and the strips as its axes.
+  __device__ ptx::Coordinates at(int k) const {
+    return RowMajor ? ptx::Coordinates{0, k, start.row / kStrip}
+                    : ptx::Coordinates{start.col + k, start.row, start.batch};
+  }
 
   const CUtensorMap& map;
   ptx::Coordinates start;
@@ -29,15 +34,16 @@ template <class V>
 __device__ __forceinline__ void prefetch_weights(const Block& block) {
   const Params& params = block.params;
   const Source& source = params.weights;
-  const Tile tile = params.schedule.tile(blockIdx.y, block.rank);
+  if (params.problem.grouped()) return;  // which weights is not known yet
+  const Tile tile = params.schedule.dense_tile(blockIdx.y, block.rank);
   if (tile.row > 0) return;  // the first row of tiles does it for all
   // Promised weights go straight to the stages, and this takes the steps after those.
   const int begin = params.problem.constant_b ? params.shared.stages : 0,
             end = min(begin + params.prefetch_steps, block.steps);
 #pragma unroll 1
   for (int i = 0; i < source.boxes; ++i) {
-    const BoxAt box(params, params.maps[i && params.problem.gated() ? kUpMap : kWeightMap], source.box[i], tile.batch,
-                    tile.col);
+    const BoxAt<V::variant().row_major> box(params, params.maps[i && params.problem.gated() ? kUpMap : kWeightMap],
+                                            source.box[i], tile.batch, tile.col);
 #pragma unroll 1
     for (int step = begin; step < end; ++step)
       if (ptx::elect_one()) ptx::prefetch_box(box.map, box.at((block.first_step + step) * V::variant().step_k()));
@@ -63,14 +69,14 @@ __device__ __forceinline__ void load_operand(const Block& block) {
     const int bytes = last ? params.last_tile_bytes : source.bytes;
     const CUtensorMap& first_map = params.maps[Weights ? kWeightMap : last ? kLastTokenMap : kTokenMap];
     const CUtensorMap& second_map = Weights && params.problem.gated() ? params.maps[kUpMap] : first_map;
-    const BoxAt first(params, only_second ? second_map : first_map, source.box[only_second], tile.batch, row);
-    const BoxAt second(params, second_map, source.box[1], tile.batch, row);
+    using Placed = BoxAt<Weights && V::variant().row_major>;
+    const Placed first(params, only_second ? second_map : first_map, source.box[only_second], tile.batch, row);
+    const Placed second(params, second_map, source.box[1], tile.batch, row);
     if (item == blockIdx.y) {
       if (last) ptx::prefetch_map(first_map);
       if (!constant) ptx::wait_for_previous_kernel();
     }
-    const bool releases =
-        !Weights && params.release_step >= 0 && item + params.schedule.clusters >= params.schedule.items;
+    const bool releases = !Weights && params.release_step >= 0 && item + params.schedule.clusters >= block.items;
     const int release_k = releases ? first_k + params.release_step * kStepK : -1;
     const auto stream = [&](auto load) {
       int k = first_k;
@@ -86,7 +92,7 @@ __device__ __forceinline__ void load_operand(const Block& block) {
         ring.advance();
       } while ((k += kStepK) < first_k + block.steps * kStepK);
     };
-    const auto load = [&](const BoxAt& box, SharedAddress stage, int k) {
+    const auto load = [&](const Placed& box, SharedAddress stage, int k) {
       ptx::load_box(stage + box.offset, box.map, box.at(k), ring.full(), policy);
     };
     if (multicast)
@@ -156,7 +162,7 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
 #pragma unroll
     for (int i = 0; i < kTokenLoads; ++i) {
       const int index = 32 * i + lane;
-      const bool live = problem.scale_a.present && index < Scales::kTokens && tile.row + index < problem.m;
+      const bool live = problem.scale_a.present && index < Scales::kTokens && tile.row + index < tile.end;
       token_scales[i] = live ? problem.scale_a.row(problem.batch, tile.batch, tile.row + index) : nullptr;
     }
 #pragma unroll
@@ -231,7 +237,7 @@ __device__ __forceinline__ void prefetch_addend(const Params& params, const Tile
   if (problem.addend.col_stride != 1) return;
   const int bytes = min(params.schedule.tile_n, problem.n - tile.col) * size_of(problem.addend.dtype);
 #pragma unroll 1
-  for (int row = tile.row + lane_index(); row < min(tile.row + params.schedule.tile_m, problem.m); row += 32) {
+  for (int row = tile.row + lane_index(); row < min(tile.row + params.schedule.tile_m, tile.end); row += 32) {
     const char* start = problem.addend.address(problem.batch, tile.batch, row, tile.col);
 #pragma unroll 1
     for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(start + byte);
@@ -261,7 +267,7 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     ring.wait_until_empty();
     if constexpr (!V::variant().scales_steps())
       stage_scales(header + shared.token_scales, problem.scale_a, problem.batch, tile.batch,
-                   {tile.row, min(params.schedule.tile_m, problem.m - tile.row), problem.m - 1});
+                   {tile.row, min(params.schedule.tile_m, tile.end - tile.row), tile.end - 1});
     const Span cols{tile.col, params.schedule.tile_n, problem.n - 1};
 #pragma unroll 1
     for (int side = 0; side < problem.projections(); ++side) {

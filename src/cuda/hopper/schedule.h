@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/formats.h"
+#include "cuda/experts/row_tiles.h"
 #include "plan/config.h"
 
 namespace gemm8::detail::hopper {
@@ -27,6 +28,7 @@ class Divisor {
 
 struct Tile {
   int batch, row, col;  // where it starts in the output
+  int end = 0;          // of the rows that meet its weights
 };
 
 /// Walks bands of rows column by column, back and forth, so that the tiles in flight share their operands in L2.
@@ -63,11 +65,20 @@ struct Schedule {
   int down, across;                       // tiles in an item; at most one is above 1
   Share share;
   BandOrder order;
+  int rows = 0, items_across = 0;
+  cuda::RowTiles row_tiles{};  // a grouped product's, for which `items` is only a bound
 
   GEMM8_INLINE Tile tile(unsigned item, int rank) const {
+    const Tile dense = dense_tile(item, rank);
+    if (!row_tiles.start) return dense;
+    const cuda::RowTile at = row_tiles[order.at(item).row];
+    return {at.group, at.row, dense.col, at.group_end};
+  }
+
+  GEMM8_INLINE Tile dense_tile(unsigned item, int rank) const {
     const Tile at = order.at(item);
     return {at.batch, (down * at.row + (down > 1 ? rank : 0)) * tile_m,
-            (across * at.col + (across > 1 ? rank : 0)) * tile_n};
+            (across * at.col + (across > 1 ? rank : 0)) * tile_n, rows};
   }
 
   GEMM8_INLINE int first_step(int split) const {

@@ -29,7 +29,8 @@ class SkinnyEpilogue {
   template <class Accumulator>
   __device__ __forceinline__ void finish(const Accumulator (&total)[kTokens / 2], SharedAddress header_address) {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
-    const int tokens = min(kTokens, params_.problem.m - header.tile.row);
+    // The loops below must be the same for the whole warp, or the main loop loses its uniform registers.
+    const int tokens = __shfl_sync(~0U, min(kTokens, header.tile.end - header.tile.row), 0);
     if (block_.exchanges() && reuses_stages()) ptx::cluster_arrive();
     ptx::sync_first<kThreads>();
     stage(total, tokens);
@@ -122,10 +123,12 @@ class SkinnyEpilogue {
     const int col = threadIdx.x % kRuns * kRun,
               count = min(params_.schedule.tile_n, params_.problem.n - tile.col) - col;
 #pragma unroll 1
-    for (int owned = threadIdx.x / kRuns; count > 0; owned += kThreads / kRuns) {
-      const int turn = owned / kOctet * splits_, token = (turn + block_.split) * kOctet + owned % kOctet;
-      if (token >= tokens) break;
-      body(Piece{token, col, count, received() + (turn * kOctet + owned % kOctet) * kTokenBytes});
+    for (int first = 0; (first / kOctet * splits_ + block_.split) * kOctet + first % kOctet < tokens;
+         first += kThreads / kRuns) {
+      const int owned = first + threadIdx.x / kRuns, turn = owned / kOctet * splits_,
+                token = (turn + block_.split) * kOctet + owned % kOctet;
+      if (count > 0 && token < tokens)
+        body(Piece{token, col, count, received() + (turn * kOctet + owned % kOctet) * kTokenBytes});
     }
   }
 

@@ -16,7 +16,8 @@ constexpr int kLargestSize = INT32_MAX - 1024;  // so that a tile past the edge 
 std::string name_of(const Variant& variant) {
   constexpr const char* kSums[]{"_chained", "", "_block", "_group"};
   return text(variant.skinny() ? "skinny_" : "wide_", variant.a, variant.a == variant.b ? "" : text('_', variant.b),
-              '_', variant.tile_m, 'x', variant.tile_n, kSums[static_cast<int>(variant.sum)]);
+              '_', variant.tile_m, 'x', variant.tile_n, kSums[static_cast<int>(variant.sum)],
+              variant.row_major ? "_row_major" : "");
 }
 
 class HopperKernel final : public Kernel {
@@ -29,6 +30,7 @@ class HopperKernel final : public Kernel {
     const Variant& variant = entry_.variant;
     if (problem.a.dtype != variant.a || problem.weights[0].b.dtype != variant.b) return "is for other types";
     if (problem.k == 0) return "needs a K above 0";
+    if (variant.row_major != problem.weights_are_row_major()) return "is for the other layout of b";
     if (std::max({problem.m, problem.n, problem.k}) > kLargestSize || !within_tma_limits(problem.a, problem.batch) ||
         !within_tma_limits(problem.weights[0].b, problem.batch) ||
         !within_tma_limits(problem.weights[1].b, problem.batch))
@@ -57,6 +59,10 @@ class HopperKernel final : public Kernel {
     return holds_whole_groups(entry_.variant, problem, config);
   }
 
+  std::size_t scratch_bytes(const Problem& problem) const override {
+    return cuda::row_tiles_bytes(problem, entry_.variant.tile_m);
+  }
+
   void launch(const Problem& problem, const Config& config, const Context& context) const override {
     const int index = problem.device.index();
     const std::uint64_t device_bit = index < 64 ? std::uint64_t{1} << index : 0;
@@ -72,6 +78,7 @@ class HopperKernel final : public Kernel {
     const Variant& variant = entry_.variant;
     const bool varies = problem.scales_vary_along_k();
     if (varies && !variant.scales_steps()) return "takes no scales that vary along K";
+    if (is_fp8(variant.a) && problem.accumulate == Accumulate::exact) return "is less accurate than asked";
     if (variant.a == DType::int8) return !varies && variant.scales_steps() ? "does not sum all of K in int32" : nullptr;
     const Accumulate enough = is_fp8(variant.a) ? Accumulate::fast : Accumulate::precise;
     if (variant.sum == Sum::chained && problem.accumulate != Accumulate::fast && problem.accumulate != enough)
@@ -95,7 +102,7 @@ class HopperKernel final : public Kernel {
 void add_kernels(KernelTable& table) {
   Entries entries;
   for (const auto add : {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3,
-                         add_skinny_other_types, add_skinny_weight_only})
+                         add_skinny_other_types, add_skinny_weight_only, add_row_major})
     add(entries);
   for (const Entry& entry : entries) table.push_back(std::make_unique<HopperKernel>(entry));
 }

@@ -18,6 +18,7 @@ void add_wide_e4m3(Entries& entries);
 void add_wide_e4m3_scaled(Entries& entries);
 void add_wide_e5m2(Entries& entries);
 void add_wide_chained(Entries& entries);
+void add_row_major(Entries& entries);
 void add_skinny_e4m3(Entries& entries);
 void add_skinny_other_types(Entries& entries);
 void add_skinny_weight_only(Entries& entries);

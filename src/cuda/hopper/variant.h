@@ -7,6 +7,7 @@ namespace gemm8::detail::hopper {
 
 constexpr int kRowBytes = 128;  // of K in one step: the span of the swizzle
 constexpr int kWarpgroup = 128, kWgmmaRows = 64;
+constexpr int kStrip = 64;  // 16-bit columns of a row-major weight in the span of the swizzle
 
 enum class Family : std::uint8_t {
   wide,    // tokens on wgmma's 64-row side, and weights on the side whose width is free
@@ -26,6 +27,7 @@ struct Variant {
   DType a, b;
   int tile_m, tile_n;  // tokens and weight rows; `skinny` may use fewer weight rows
   Sum sum;
+  bool row_major = false;  // whether the weights lie as [K, N], in strips of kStrip columns
 
   GEMM8_INLINE constexpr bool skinny() const { return family == Family::skinny; }
   GEMM8_INLINE constexpr bool widens() const { return size_of(a) > size_of(b); }
@@ -51,9 +53,9 @@ struct Variant {
 };
 
 /// A variant as a type, for the kernels' templates.
-template <Family F, DType A, DType B, int TileM, int TileN, Sum S>
+template <Family F, DType A, DType B, int TileM, int TileN, Sum S, bool RowMajor = false>
 struct Compiled {
-  GEMM8_INLINE static constexpr Variant variant() { return {F, A, B, TileM, TileN, S}; }
+  GEMM8_INLINE static constexpr Variant variant() { return {F, A, B, TileM, TileN, S, RowMajor}; }
 };
 
 }  // namespace gemm8::detail::hopper

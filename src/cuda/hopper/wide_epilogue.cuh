@@ -35,7 +35,8 @@ class WideEpilogue {
     }
     patch.first_row = patch.tile.row + warp_ * kWarpRows;
     patch.columns = min(params_.schedule.tile_n, params_.problem.n - patch.tile.col);
-    if (patch.first_row >= params_.problem.m) return;
+    patch.rows = min(kWarpRows, patch.tile.end - patch.first_row);
+    if (patch.rows <= 0) return;
 
     const Shortcut shortcut = patch.columns == params_.schedule.tile_n ? params_.shortcut : Shortcut::none;
     if (shortcut == Shortcut::plain) {
@@ -47,6 +48,9 @@ class WideEpilogue {
     } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated_to_e4m3) {
 #pragma unroll 1
       for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<DType::e4m3, true>(total, patch, first);
+    } else if (kWidth % (2 * kChunk) == 0 && shortcut == Shortcut::fp32) {
+#pragma unroll 1
+      for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<DType::fp32, false>(total, patch, first);
     } else if (kWidth % (2 * kChunk) == 0 && shortcut == Shortcut::gated) {
 #pragma unroll 1
       for (int first = 0; first < kWidth / 2; first += kChunk) {
@@ -72,14 +76,16 @@ class WideEpilogue {
     SharedAddress vectors;
     Tile tile;
     float2 row_scales;
-    int first_row = 0, columns = 0;
+    int first_row = 0, rows = 0, columns = 0;
   };
 
   template <DType Type, bool Activated, class Accumulator>
   __device__ __forceinline__ void finish_whole_chunk(const Accumulator (&total)[kWidth / 2], const Patch& patch,
                                                      int first) {
     Values values;
-    project<0>(values, total, patch, first);
+    const bool rounds = Activated && params_.problem.round_before_bias;
+    project<0>(values, total, patch, first, !rounds);
+    if (rounds) stop_and_add_bias<false>(values, patch, first);
     if constexpr (Activated) activate<true>(values, params_.problem.activation);
     if constexpr (is_fp8(Type)) divide<Type>(values, patch);
     store<Type, true>(values, patch, first);
@@ -89,7 +95,7 @@ class WideEpilogue {
   __device__ __forceinline__ void finish_any(const Accumulator (&total)[kWidth / 2], const Patch& patch) {
     const Problem& problem = params_.problem;
     const bool by_groups = kQuantizesGroups && problem.out_group_scales.present;
-    float amax = 0;
+    float amax = 0, group_maxima[2]{};
 #pragma unroll 1
     for (int first = 0; first < (by_groups ? round_up(patch.columns, kGroup) : patch.columns); first += kChunk) {
       Values values;
@@ -102,7 +108,7 @@ class WideEpilogue {
       if (problem.amax.present) raise_amax(amax, values, place);
       if constexpr (kQuantizesGroups) {
         if (by_groups) {
-          quantize_group(values, patch, first);
+          quantize_group(values, group_maxima, patch, first);
           continue;
         }
       }
@@ -124,20 +130,22 @@ class WideEpilogue {
     for (int i = 0; i < kValues; ++i) values[i] *= up[i];
   }
 
+  template <bool MayCopy = true>
   __device__ __forceinline__ void stop_and_add_bias(Values& values, const Patch& patch, int first) const {
     const Problem& problem = params_.problem;
     const Matrix& copy = problem.out_before_bias;
     const Place start = place_of(patch, first, 0);
-    char* to = copy.present ? copy.address(problem.batch, patch.tile.batch, start.row, start.col) : nullptr;
+    const bool copies = MayCopy && copy.present;
+    char* to = copies ? copy.address(problem.batch, patch.tile.batch, start.row, start.col) : nullptr;
     const float2* bias = pairs_of(patch, params_.shared.bias, first);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
       float pair[2]{values[i], values[i + 1]};
       const auto rounded = Packet<DType::bf16, 2>::of(pair);
-      if (copy.present)
+      if (copies)
         rounded.store(to + 2 * (i / 2 % 2 * 8 * copy.row_stride + i / 4 * 8 * copy.col_stride), copy.col_stride,
                       place_of(patch, first, i).live + place_of(patch, first, i + 1).live);
-      if (problem.round_before_bias) rounded.widen(pair);
+      if (!MayCopy || problem.round_before_bias) rounded.widen(pair);
       const float2 added = params_.shared.bias ? bias[i / 4 * 4] : float2{};
       values[i] = pair[0] + added.x, values[i + 1] = pair[1] + added.y;
     }
@@ -156,9 +164,9 @@ class WideEpilogue {
   }
 
   __device__ __forceinline__ Place place_of(const Patch& patch, int first, int i) const {
-    const int row = patch.first_row + lane_index() / 4 + i / 2 % 2 * 8;
+    const int row = lane_index() / 4 + i / 2 % 2 * 8;
     const int col = first + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
-    return {row, patch.tile.col + col, row < params_.problem.m && col < patch.columns};
+    return {patch.first_row + row, patch.tile.col + col, row < patch.rows && col < patch.columns};
   }
 
   /// values = the sums of the chunk that starts `first` columns after `Offset`, scaled and with their bias.
@@ -197,36 +205,35 @@ class WideEpilogue {
   __device__ SharedAddress staging() const { return block_.base + params_.shared.epilogue + warp_ * 2 * kStagingBytes; }
 
   /// A group is two chunks. The first waits in the staging buffers, as it is, until the second gives their amax.
-  __device__ __forceinline__ void quantize_group(Values& values, const Patch& patch, int first) {
+  /// `maxima` carries that of this thread's two rows from one to the other.
+  __device__ __forceinline__ void quantize_group(Values& values, float (&maxima)[2], const Patch& patch, int first) {
     const Problem& problem = params_.problem;
+    const bool starts = first % kGroup == 0;
+    if (starts) maxima[0] = maxima[1] = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      if (place_of(patch, first, i).live) maxima[i / 2 % 2] = fmaxf(maxima[i / 2 % 2], finite_magnitude(values[i]));
     float4* parked = ptx::shared_pointer<float4>(staging()) + lane_index();
-    if (first % kGroup == 0) {
+    if (starts) {
       drain();
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) parked[8 * i] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
       return;
     }
+    float inverse_scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(maxima[half], __shfl_xor_sync(~0U, maxima[half], 1));
+      top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
+      inverse_scales[half] =
+          settle_group_scale(problem, top, patch.tile.batch, place_of(patch, first - kChunk, 2 * half));
+    }
     Values earlier;
 #pragma unroll
     for (int i = 0; i < kValues; i += 4) {
       const float4 four = parked[8 * i];
       earlier[i] = four.x, earlier[i + 1] = four.y, earlier[i + 2] = four.z, earlier[i + 3] = four.w;
-    }
-    float inverse_scales[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = 0;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        if (i / 2 % 2 != half) continue;
-        if (place_of(patch, first - kChunk, i).live) top = fmaxf(top, finite_magnitude(earlier[i]));
-        if (place_of(patch, first, i).live) top = fmaxf(top, finite_magnitude(values[i]));
-      }
-      top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
-      inverse_scales[half] =
-          settle_group_scale(problem, top, patch.tile.batch, place_of(patch, first - kChunk, 2 * half));
     }
     with_type_among<DType::e4m3, DType::e5m2>(problem.out.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
@@ -287,11 +294,12 @@ class WideEpilogue {
     const int columns = min((Whole ? kWidth : patch.columns) - first, kColumns), col = patch.tile.col + first;
     ptx::publish_to_tma();
     __syncwarp();
-    if ((Whole || params_.stores_by_tma) && columns == kColumns) {
+    const bool within_group = patch.rows == kWarpRows || !params_.problem.grouped();  // TMA clips only at the edge
+    if ((Whole || params_.stores_by_tma) && columns == kColumns && within_group) {
       if (ptx::elect_one()) ptx::store_box(params_.maps[kOutMap], {col, patch.first_row, patch.header.out_batch}, box);
     } else {
       const Destination& destination = patch.header.destination;
-      const int rows = min(kWarpRows, params_.problem.m - patch.first_row);
+      const int rows = patch.rows;
       Element* out = reinterpret_cast<Element*>(destination.out) + patch.first_row * destination.row_stride +
                      col * destination.col_stride;
       if (Whole || (params_.stores_by_tma && columns % kPerVector == 0)) {

@@ -2,6 +2,7 @@
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
 #include "core/epilogue.h"
 #include "cuda/amax.cuh"
+#include "cuda/experts/row_tiles.h"
 #include "cuda/portable/product.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -22,19 +23,30 @@ GEMM8_INLINE int strip_width(const Problem& problem) {
   return problem.out_group_scales.present ? kGroup : kTile / problem.projections();
 }
 
-GEMM8_INLINE std::int64_t strip_count(const Problem& problem) {
-  return std::int64_t{ceil_div(problem.m, kTile)} * ceil_div(problem.n, strip_width(problem)) * problem.batch.count;
-}
+struct Job {
+  /// A grouped product's count is on the device, so the host can only bound it.
+  GEMM8_INLINE std::int64_t strips(int row_tiles) const {
+    return std::int64_t{row_tiles} * ceil_div(problem.n, strip_width(problem)) *
+           (problem.grouped() ? 1 : problem.batch.count);
+  }
+  __device__ int row_tiles() const { return problem.grouped() ? list.count() : ceil_div(problem.m, kTile); }
+
+  cuda::RowTiles list;
+  Problem problem;
+};
 
 /// A tile's weight rows are its columns; under a gated activation, the gate's and then the up projection's.
 struct Tile {
-  __device__ Tile(const Problem& problem, std::int64_t index, int part)
-      : problem(problem), width(kTile / problem.projections()) {
-    const int tiles_m = ceil_div(problem.m, kTile), strips = ceil_div(problem.n, strip_width(problem));
-    row = index % tiles_m * kTile;
+  __device__ Tile(const Job& job, std::int64_t index, int part)
+      : problem(job.problem), width(kTile / problem.projections()) {
+    const int tiles_m = job.row_tiles(), strips = ceil_div(problem.n, strip_width(problem)), down = index % tiles_m;
+    const cuda::RowTile at = problem.grouped()
+                                 ? job.list[down]
+                                 : cuda::RowTile{static_cast<int>(index / tiles_m / strips), down * kTile, problem.m};
+    batch = at.group;
+    row = at.row;
     col = index / tiles_m % strips * strip_width(problem) + part * width;
-    batch = index / tiles_m / strips;
-    rows = min(kTile, problem.m - row);
+    rows = min(kTile, at.group_end - row);
     cols = min(width, problem.n - col);
   }
 
@@ -47,15 +59,16 @@ struct Tile {
   int width, batch, row, col, rows, cols;
 };
 
-/// `row_start(i)` is the address of the tile's row i, whose elements are contiguous.
+/// `row_start(i)` is the address of the tile's row i, whose elements lie `stride` apart.
 template <DType Stored, DType Widened, class RowStart>
-__device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, int first_k, int count_k) {
+__device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, std::int64_t stride, int first_k,
+                                          int count_k) {
   constexpr int kElements = 16 / size_of(Widened), kPackets = kSlabWords / 4, kRowsAtOnce = kThreads / kPackets;
   const int k = threadIdx.x % kPackets * kElements;
 #pragma unroll 4
   for (int row = threadIdx.x / kPackets; row < kTile; row += kRowsAtOnce) {
-    const auto packet =
-        Packet<Stored, kElements>::load(row_start(row) + (std::int64_t{first_k} + k) * size_of(Stored), 1, count_k - k);
+    const auto packet = Packet<Stored, kElements>::load(
+        row_start(row) + (std::int64_t{first_k} + k) * stride * size_of(Stored), stride, count_k - k);
     std::uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -69,11 +82,12 @@ __device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, int fi
 }
 
 template <DType Widened, class RowStart>
-__device__ __forceinline__ void load_slab(Slab& slab, DType stored, RowStart row_start, int first_k, int count_k) {
-  if (stored == Widened) return load_slab<Widened, Widened>(slab, row_start, first_k, count_k);
+__device__ __forceinline__ void load_slab(Slab& slab, DType stored, RowStart row_start, std::int64_t stride,
+                                          int first_k, int count_k) {
+  if (stored == Widened) return load_slab<Widened, Widened>(slab, row_start, stride, first_k, count_k);
   if constexpr (Widened != DType::fp32)
-    with_8_bit_type(stored,
-                    [&](auto type) { load_slab<decltype(type)::value, Widened>(slab, row_start, first_k, count_k); });
+    with_8_bit_type(
+        stored, [&](auto type) { load_slab<decltype(type)::value, Widened>(slab, row_start, 1, first_k, count_k); });
 }
 
 /// Where this thread's sums[i][j][part] lies in the tile.
@@ -131,28 +145,18 @@ __device__ __forceinline__ void finish_tile(const Tile& tile, const Destination&
                                             Use&& use) {
   const Problem& problem = tile.problem;
   float amax = 0;
+  ColumnTerms<kRun> terms;
+  terms.load(problem, tile.batch, tile.weight_row(threadIdx.x * kRun));
   for_each_run(tile, [&](int row, int col) {
-    const float token_scale = epilogue_scale(problem, problem.scale_a, tile.batch, tile.token(row));
-    const auto project = [&](Run& values, int first) {
-      const Projection& weight = tile.projection(first);
+    const Place at{tile.row + row, tile.col + col, true};
+    Run values[2];
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        values[i] = __uint_as_float(sums[row][first + i]) * token_scale *
-                    epilogue_scale(problem, weight.scale, tile.batch, tile.weight_row(first + i));
-      if (problem.stops_before_bias())
-        stop_before_bias(problem, values, tile.batch, tile.row + row, tile.col + col, tile.cols - col);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        values[i] += vector_element(weight.bias, problem.batch, tile.batch, tile.weight_row(first + i));
-    };
-    Run values, up{1, 1, 1, 1};
-    project(values, col);
-    activate<false>(values, problem.activation);
-    if (problem.gated()) project(up, tile.width + col);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] *= up[i];
-    destination.complete(values, tile.row + row, tile.col + col, tile.cols - col, amax);
-    use(values, row, col);
+    for (int i = 0; i < 2 * kRun; ++i)
+      values[i / kRun][i % kRun] = __uint_as_float(sums[row][(col + i / kRun * tile.width) % kTile + i % kRun]);
+    terms.finish(problem, values, epilogue_scale(problem, problem.scale_a, tile.batch, at.row), tile.batch, at,
+                 tile.cols - col);
+    destination.complete(values[0], at.row, at.col, tile.cols - col, amax);
+    use(values[0], row, col);
   });
   if (problem.amax.present) publish_amax(problem, amax);
 }
@@ -175,9 +179,10 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
   Total total[2][4][4]{};
   for (int left = problem.k; left > 0; left -= kSlabK) {
     const int first_k = problem.k - left;
-    load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, first_k, left);
+    load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, 1, first_k, left);
     load_slab<Widened>(
-        weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; }, first_k, left);
+        weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; },
+        problem.weights[0].b.col_stride, first_k, left);
     scales[threadIdx.x] =
         problem.scales_vary_along_k() ? own_scale.at(problem.batch, tile.batch, own_row, first_k / kGroup) : 1;
     __syncthreads();
@@ -196,7 +201,8 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
 }
 
 template <DType Widened, class Total>
-__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Job job) {
+  const Problem& problem = job.problem;
   __shared__ alignas(16) Slab sums;
   __shared__ float row_maxima[kTile];
   Packet<DType::fp32, kRun> parked[kTile * kGroup / kThreads / kRun];  // a group's runs, until its amax is known
@@ -204,13 +210,13 @@ __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Prob
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
-  for (std::int64_t index = blockIdx.x; index < strip_count(problem); index += gridDim.x) {
-    const Tile first(problem, index, 0);
+  for (std::int64_t index = blockIdx.x; index < job.strips(job.row_tiles()); index += gridDim.x) {
+    const Tile first(job, index, 0);
     const Destination destination(problem, first.batch);
     const int parts = ceil_div(min(strip_width(problem), problem.n - first.col), first.width);
     if (threadIdx.x < kTile) row_maxima[threadIdx.x] = 0;
     for (int part = 0, count = 0; part < parts; ++part) {
-      const Tile tile(problem, index, part);
+      const Tile tile(job, index, part);
       sum_tile<Widened, Total>(tile, sums);
       finish_tile(tile, destination, sums, [&](Run& values, int row, int col) {
         if (!by_groups)
@@ -222,7 +228,7 @@ __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Prob
     if (!by_groups) continue;
     __syncthreads();
     for (int part = 0, count = 0; part < parts; ++part) {
-      const Tile tile(problem, index, part);
+      const Tile tile(job, index, part);
       for_each_run(tile, [&](int row, int col) {
         const Place at{tile.row + row, tile.col + col, true};
         Run values;
@@ -245,17 +251,21 @@ class PortableKernel final : public Kernel {
     found.push_back({{.kernel = name()}, INFINITY});  // it serves only where no other kernel can
   }
 
+  std::size_t scratch_bytes(const Problem& problem) const override { return cuda::row_tiles_bytes(problem, kTile); }
+
   void launch(const Problem& problem, const Config&, const Context& context) const override {
     const DType type = problem.a.dtype;
     const auto function = type == DType::fp32                                     ? product<DType::fp32, float>
                           : type == DType::bf16                                   ? product<DType::bf16, float>
                           : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
                                                                                   : product<DType::fp16, float>;
+    const Job job{cuda::list_row_tiles(problem, kTile, context), problem};
+    const int row_tiles = problem.grouped() ? cuda::most_row_tiles(problem, kTile) : ceil_div(problem.m, kTile);
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = cuda::blocks_for(strip_count(problem)),
+                        {.blocks = cuda::blocks_for(job.strips(row_tiles)),
                          .threads = kThreads,
                          .may_start_early = problem.overlap >= 0},
-                        &problem, context);
+                        &job, context);
   }
 };
 

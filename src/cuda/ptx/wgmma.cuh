@@ -7,12 +7,17 @@
 
 namespace gemm8::detail::ptx {
 
-/// A K-major tile of 128-byte rows with the 128-byte swizzle. Only the descriptor's low word changes, so moving it is
+/// Which of a wgmma's 16-bit operands has K as its slow axis.
+enum class Turned { neither, rows, columns };
+
+/// A tile of 128-byte rows with the 128-byte swizzle. Only the descriptor's low word changes, so moving it is
 /// one 32-bit addition in a uniform register: arithmetic in front of a wgmma idles the tensor cores.
 class TileDescriptor {
  public:
-  /// `tile` is aligned to 1024 bytes, and the same in the whole warp.
-  __device__ explicit TileDescriptor(SharedAddress tile) : low_(__shfl_sync(~0U, (tile & 0x3FFFF) >> 4 | 1 << 16, 0)) {}
+  /// `tile` is aligned to 1024 bytes, and the same in the whole warp. A turned tile has K as its slow axis, and comes
+  /// in strips of 128 bytes that lie `strip_bytes` apart.
+  __device__ explicit TileDescriptor(SharedAddress tile, int strip_bytes = 16)
+      : low_(__shfl_sync(~0U, (tile & 0x3FFFF) >> 4 | strip_bytes << 12, 0)) {}
   __device__ TileDescriptor operator+(unsigned bytes) const {
     TileDescriptor moved = *this;
     moved.low_ += bytes >> 4;
@@ -77,15 +82,23 @@ __device__ __forceinline__ void pin(T (&registers)[N]) {
                " {" NAMES_##R "}, " inputs ", keep" options ";}"                                         \
                : OPERANDS_##R(constraint, 0) : __VA_ARGS__, "l"(columns.bits()), "r"(int{accumulate}))
 
+#define WGMMA_16_BIT(N, R, types, inputs, keep)                                                          \
+  if constexpr (Turn == Turned::rows)                                                                    \
+    WGMMA(N, R, types, inputs, keep, ", 1, 1, 1, 0", "+f", "l"(rows.bits()));                            \
+  else if constexpr (Turn == Turned::columns)                                                            \
+    WGMMA(N, R, types, inputs, keep, ", 1, 1, 0, 1", "+f", "l"(rows.bits()));                            \
+  else                                                                                                   \
+    WGMMA(N, R, types, inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()))
+
 #define FROM_SHARED(N, R, inputs, keep)                                                                  \
-  template <DType Rows, DType Columns, class Sum>                                                        \
+  template <DType Rows, DType Columns, Turned Turn, class Sum>                                           \
   __device__ __forceinline__ void wgmma(Sum (&d)[R], TileDescriptor rows, TileDescriptor columns, bool accumulate) { \
     if constexpr (Rows == DType::int8)                                                                   \
       WGMMA(N, R, "k32.s32.s8.s8", inputs, keep, "", "+r", "l"(rows.bits()));                            \
     else if constexpr (Rows == DType::bf16)                                                              \
-      WGMMA(N, R, "k16.f32.bf16.bf16", inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()));            \
+      WGMMA_16_BIT(N, R, "k16.f32.bf16.bf16", inputs, keep);                                             \
     else if constexpr (Rows == DType::fp16)                                                              \
-      WGMMA(N, R, "k16.f32.f16.f16", inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()));              \
+      WGMMA_16_BIT(N, R, "k16.f32.f16.f16", inputs, keep);                                               \
     else if constexpr (Rows == DType::e4m3 && Columns == DType::e4m3)                                    \
       WGMMA(N, R, "k32.f32.e4m3.e4m3", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
     else if constexpr (Rows == DType::e4m3)                                                              \
@@ -131,6 +144,7 @@ FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 
 #undef FROM_REGISTERS
 #undef FROM_SHARED
+#undef WGMMA_16_BIT
 #undef WGMMA
 
 }  // namespace gemm8::detail::ptx

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <functional>
+
+#include "core/problem.h"
+
+namespace gemm8::detail::cpu {
+
+/// Runs a grouped product as a dense one for each group, and clears the rows after them. It first refuses bad offsets.
+void for_each_group(const Problem& problem, const std::function<void(const Problem&)>& multiply);
+
+}  // namespace gemm8::detail::cpu
