@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gemm8 import _core
-from gemm8._operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._experts import ask_grouped_planner
+from gemm8._operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._operator import Operator
 
-Accumulate = Literal["precise", "exact", "fast"]
 Backend = Literal["auto", "native", "cublaslt"]
 
 _Answer = TypeVar("_Answer")
@@ -97,8 +97,12 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     """What `scaled_mm` would do with these arguments: any copies, then the kernel. It runs nothing.
 
     The result is a string. Its `workspace_bytes` is the scratch memory that the call would take.
+    With the keyword `offsets`, it says what `grouped_mm` would do.
     """
-    steps, workspace_bytes = ask_planner(_core.explain, *args, **kwargs)
+    if "offsets" in kwargs:
+        steps, workspace_bytes = ask_grouped_planner(_core.explain_grouped, *args, **kwargs)
+    else:
+        steps, workspace_bytes = ask_planner(_core.explain, *args, **kwargs)
     explanation = Explanation(steps)
     explanation.workspace_bytes = workspace_bytes
     return explanation

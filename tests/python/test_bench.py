@@ -17,6 +17,7 @@ from gemm8 import _core, _inspect
 from gemm8._bench import command, data, products, sweep, timing, torch_fp8
 from gemm8._bench.contest import Result, Times
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
+from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer
 from gemm8._bench.model import ModelCase
 from gemm8._bench.operands import Operands, Product
@@ -44,6 +45,10 @@ def shrink(case):
             return dataclasses.replace(case, rows=200, columns=384)
         case TrainingCase():
             return dataclasses.replace(case, m=160, n=256, k=384)
+        case GroupedCase():
+            return dataclasses.replace(case, tokens=min(case.tokens, 40), experts=9, n=128, k=256)
+        case MoeCase():
+            return dataclasses.replace(case, tokens=case.tokens // 128, experts=9, width=256, hidden=256)
         case DecoderLayer():
             return dataclasses.replace(case, width=256, qkv=192, queries=128, hidden=256)
         case _:
@@ -59,6 +64,15 @@ def scaled_mm_on_the_cpu(a, b, scale_a, scale_b, *, bias=None, out_dtype):
     return ((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias)).to(out_dtype)
 
 
+def scaled_grouped_mm_on_the_cpu(a, b, scale_a, scale_b, *, offs, out_dtype, use_fast_accum):
+    """PyTorch has none there. This one keeps the GPU's rules on layout."""
+    assert (scale_a.shape, scale_b.shape, offs.dtype) == (a.shape[:1], b.shape[::2], torch.int32)
+    groups = zip(a.tensor_split(offs[:-1].tolist()), scale_a.tensor_split(offs[:-1].tolist()), b, scale_b, strict=True)
+    return torch.cat(
+        [scaled_mm_on_the_cpu(x, w, sx[:, None], sw[None], out_dtype=out_dtype) for x, sx, w, sw in groups]
+    )
+
+
 @pytest.fixture
 def toy_suites(monkeypatch, device):
     """The first and last shapes of every table, shrunk. gemm8's own kernels stand in for cuBLASLt on the CPU."""
@@ -71,6 +85,7 @@ def toy_suites(monkeypatch, device):
     if device.type == "cpu":
         monkeypatch.setattr(products, "PEER_BACKEND", "native")
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_on_the_cpu)
+        monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm_on_the_cpu)
 
 
 def parse(*argv):
@@ -168,7 +183,7 @@ def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
     products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
     others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2, "drop-ins": 71}
-    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3}
+    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):

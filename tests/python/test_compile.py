@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gemm8
-from gemm8 import _layers, _matmul, _quantize
+from gemm8 import _experts, _layers, _matmul, _quantize
 from gemm8._operator import Operator
 from support import calls
 from support.activity import check_each, doing
@@ -28,7 +28,8 @@ CASTS = (
     "norm",
     "norm_residual_group",
 )
-in_two_halves = pytest.mark.parametrize("names", [PRODUCTS, CASTS], ids=["products", "casts"])
+EXPERTS = ("grouped_mm", "grouped_mm_out", "moe", "moe_groups")
+in_parts = pytest.mark.parametrize("names", [PRODUCTS, CASTS, EXPERTS], ids=["products", "casts", "experts"])
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +67,7 @@ def assert_matches_eager(traced, call):
     calls.assert_same_results(traced(*call.tensors), wanted)
 
 
-@in_two_halves
+@in_parts
 def test_one_graph_serves_every_token_count(device, names):
     def check(name):
         torch.compiler.reset()
@@ -82,7 +83,7 @@ def test_one_graph_serves_every_token_count(device, names):
     check_each(names, check)
 
 
-@in_two_halves
+@in_parts
 def test_export(device, names):
     def check(name):
         counts = token_counts(name)
@@ -152,12 +153,12 @@ def test_opcheck(device, monkeypatch):
     # opcheck looks for undeclared writes with torch.allclose, which has no FP8 kernel.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
-    made = [calls.make(name, device) for name in PRODUCTS + CASTS]
+    made = [calls.make(name, device) for name in PRODUCTS + CASTS + EXPERTS]
     with Recorder() as recorder:
         for call in made:
             call.run()
     # Other modules' operators are checked with those modules.
-    members = [member for module in (_layers, _matmul, _quantize) for member in vars(module).values()]
+    members = [member for module in (_experts, _layers, _matmul, _quantize) for member in vars(module).values()]
     assert recorder.calls.keys() == {member._overload for member in members if isinstance(member, Operator)}
     for operator, arguments in recorder.calls.items():
         with doing(operator):

@@ -17,7 +17,7 @@ from gemm8._bench.layers import GeluMlp
 from gemm8._bench.operands import TOLERANCE, Operands, Product
 from gemm8._bench.products import cublaslt
 from gemm8._bench.reference import Reference, real, sample
-from gemm8._matmul import Accumulate
+from gemm8._operands import Accumulate
 from gemm8._quantize import Scaling
 from gemm8.compat import deep_gemm, deepspeed, flashinfer, flashrt, nanotron, trtllm, vllm
 from gemm8.compat.torch import _scaled_mm

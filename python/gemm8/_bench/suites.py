@@ -8,6 +8,7 @@ import torch
 
 from gemm8._bench import drop_ins
 from gemm8._bench.contest import Case
+from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
 from gemm8._bench.operands import Product
@@ -66,6 +67,9 @@ _MLPS: Sequence[Case] = (
     *(SwigluMlp(m, 4096, 14336) for m in (1, 16, 256, 4096)),
 )
 _TRAINING = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 2048, 2048))
+# (experts, top k, N, K)
+_GROUPED = ((128, 8, 1536, 2048), (128, 8, 2048, 768), (32, 1, 4096, 7168))
+_QWEN3_30B_A3B = {"experts": 128, "top_k": 8, "width": 2048, "hidden": 768}
 _LAYERS = _layers("Llama 8B", _LLAMA_8B) + _layers("Llama 70B / 8", _LLAMA_70B_EIGHTH)
 
 
@@ -118,6 +122,20 @@ SUITES: dict[str, Sequence[Table]] = {
     "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
     "epilogue": [
         Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
+    ],
+    "grouped": [
+        Table(
+            "NxK, precise, against torch._scaled_grouped_mm's fast mode",
+            [GroupedCase(tokens, *shape) for shape in _GROUPED for tokens in (8, 256, 4096)],
+        )
+    ],
+    "moe": [
+        Table(
+            "a Qwen3-30B-A3B layer, over its two grouped products",
+            [MoeCase(tokens, scaling, **_QWEN3_30B_A3B) for tokens in (256, 4096)],
+            overhead=True,
+        )
+        for scaling in ("row", "block")
     ],
     "drop-ins": _DROP_INS,
     "model": [

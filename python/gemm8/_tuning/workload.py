@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gemm8 import _core, _inspect
 from gemm8._bench import data
-from gemm8._matmul import Accumulate, ask_planner, scaled_mm
-from gemm8._operands import Operand
+from gemm8._matmul import ask_planner, scaled_mm
+from gemm8._operands import Accumulate, Operand
 from gemm8._quantize import Quantized, Scaling, quantize
 
 DTYPES = {

@@ -1,12 +1,13 @@
 """A call down each path of each public function, for the tests that treat them all alike."""
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 import gemm8
 from support import streams
 from support.activity import doing
 from support.compare import assert_same_bits
+from support.experts import Layer, expert_weight
 from support.formats import BF16, E4M3, FP32, INT8, SCALINGS
 from support.products import Case
 from support.tensors import ALIGNED, LAYOUTS, memory_of, normal, place, uneven, weight
@@ -74,6 +75,15 @@ def make(name, device, m=5):
     def mlp(up, dtype=E4M3, **options):
         return Call(gemm8.mlp, x=x(), up=up, down=weight(N, HIDDEN, device, dtype=dtype), **options)
 
+    def grouped(scaling, written=(), **arguments):
+        offsets = torch.tensor([m // 3, m // 3, m - 1], dtype=torch.int32, device=device)
+        operands = {"a": weight(m, K, device), "b": expert_weight(3, N, K, device, scaling).mT}
+        return Call(gemm8.grouped_mm, written, **operands, scale_a=None, scale_b=None, offsets=offsets, **arguments)
+
+    def moe(**options):
+        arguments = Layer(m, **options).arguments(device)
+        return Call(gemm8.moe, **tree_map_only(torch.Tensor, torch.clone, arguments))
+
     makers = {
         "scaled_mm": lambda: product(bias=vector(N), activation="gelu", addend=x(N)),
         "scaled_mm_fp8": lambda: product(["amax"], out_dtype=E4M3, out_scale=number(0.01), amax=number(1e-3)),
@@ -112,6 +122,10 @@ def make(name, device, m=5):
         ),
         "mlp_groups": lambda: mlp(weight(2 * HIDDEN, K, device), input_scaling="group"),
         "mlp_int8": lambda: mlp(weight(2 * HIDDEN, K, device, dtype=INT8), INT8, down_bias=vector(N)),
+        "grouped_mm": lambda: grouped("row", bias=vector(N), activation="swiglu"),
+        "grouped_mm_out": lambda: grouped("block", ["out"], out=x(N, FP32)),
+        "moe": lambda: moe(residual=BF16),
+        "moe_groups": lambda: moe(scaling="block", pair=True, routing="dropped"),
     }
     return list(makers) if name is None else makers[name]()
 
