@@ -114,8 +114,9 @@ def test_any_layout_and_type(device, tokens):
 
 
 @pytest.mark.parametrize("axis", ["tokens", "top_k", "k", "hidden", "n"])
-def test_an_empty_axis(device, axis):
-    layer = replace(Layer(4, residual=BF16), **{axis: 0})
+@pytest.mark.parametrize("input_scaling", ["row", "group"])
+def test_an_empty_axis(device, input_scaling, axis):
+    layer = replace(Layer(4, input_scaling=input_scaling, residual=BF16), **{axis: 0})
     arguments = layer.arguments(device)
     assert_same_bits(gemm8.moe(**arguments), arguments["residual"])
 

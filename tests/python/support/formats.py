@@ -37,7 +37,7 @@ def name_of(value):
     """A short test id."""
     if isinstance(value, tuple):
         return "x".join(map(name_of, value))
-    return NAMES[value] if isinstance(value, torch.dtype) else str(value)
+    return NAMES.get(value, str(value)) if isinstance(value, torch.dtype) else str(value)
 
 
 def largest(dtype):
