@@ -8,6 +8,7 @@ import torch as _torch  # noqa: F401 - first, so that the library shares its Ope
 from gemm8 import nn
 from gemm8._core import version as __version__
 from gemm8._error import Error
+from gemm8._experts import grouped_mm, moe
 from gemm8._layers import linear, mlp
 from gemm8._matmul import explain, scaled_mm
 from gemm8._models.convert import convert
@@ -24,8 +25,10 @@ __all__ = [
     "dequantize",
     "explain",
     "from_pretrained",
+    "grouped_mm",
     "linear",
     "mlp",
+    "moe",
     "nn",
     "quantize",
     "rms_norm_quantize",

@@ -1,7 +1,6 @@
 """Modules for inference."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,18 +10,16 @@ from torch.compiler import is_compiling
 from gemm8._error import Error
 from gemm8._layers import InputScaling
 from gemm8._models import promise, scheme
+from gemm8._models.frozen import Frozen
 from gemm8._models.projections import Projections
 from gemm8._models.real_weight import READ_ONLY, RealWeight
-from gemm8._models.storage import held, move_bits, standalone
 from gemm8._operands import default_dtype
-from gemm8._quantize import Quantized, Scaling, dequantize, quantize
+from gemm8._quantize import Quantized, Scaling, dequantize
 
 __all__ = ["Linear"]
 
-_STORED = ("weight_data", "weight_scale", "input_scale")
 
-
-class Linear(torch.nn.Linear):
+class Linear(Frozen, torch.nn.Linear):
     """A linear layer with a frozen 8-bit weight. `gemm8.convert` makes them from a model's own layers.
 
     Its `state_dict` holds the stored `weight` [N, K], `weight_scale`, and any `bias` and `input_scale`. Casts such as
@@ -37,10 +34,6 @@ class Linear(torch.nn.Linear):
         power_of_two: Rounds the inputs' computed scales up to a power of two.
         amax_limit: Caps the magnitude that they are computed from.
     """
-
-    weight_data: Tensor
-    weight_scale: Tensor
-    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -73,23 +66,8 @@ class Linear(torch.nn.Linear):
         module._hold(weight, scaling, inputs, dtype)
 
     def _hold(self, weight: Quantized, scaling: Scaling, inputs: scheme.Inputs, dtype: torch.dtype) -> None:
+        super()._hold(weight, scaling, inputs, dtype)
         self.out_features, self.in_features = weight.shape
-        self.dtype = dtype
-        self.scaling = scaling
-        automatic: Scaling = "group" if scaling in ("group", "block") else "row"
-        self.input_scaling: Scaling | None = automatic if inputs.scaling == "auto" else inputs.scaling
-        if inputs.scale is not None:
-            self.input_scaling = "tensor"
-        self.power_of_two, self.amax_limit = inputs.power_of_two, inputs.amax_limit
-        static = None if inputs.scale is None else held(inputs.scale.to(weight.data.device, copy=True).reshape(1))
-        self.register_buffer("weight_data", held(weight.data))
-        self.register_buffer("weight_scale", held(weight.scale.float()))
-        self.register_buffer("input_scale", static)
-
-    @property
-    def quantized_weight(self) -> Quantized:
-        """The stored bytes and scales."""
-        return Quantized(self.weight_data, self.weight_scale)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -114,22 +92,6 @@ class Linear(torch.nn.Linear):
             return out
         return self._product(*self._operand(x), self.weight_data, self.weight_scale, bias, default_dtype(x))
 
-    @property
-    def _shapes_input_scales(self) -> bool:
-        """Whether its input needs options that only `quantize` has."""
-        return self.power_of_two or self.amax_limit is not None
-
-    def _operand(self, x: Tensor, *, shared: bool = False) -> tuple[Tensor, Tensor | None]:
-        """`x` and its scale, for `_product`. It is quantised here only if it is shared, or the product cannot do it."""
-        if self.input_scaling is None:
-            return (x.bfloat16() if x.dtype == torch.float32 else x), None
-        if not (shared or self._shapes_input_scales):
-            return x, self.input_scale
-        dtype = torch.int8 if self.weight_data.dtype == torch.int8 else torch.float8_e4m3fn
-        options = {"scale": self.input_scale, "power_of_two": self.power_of_two, "amax_limit": self.amax_limit}
-        quantized = quantize(x, self.input_scaling, dtype, **options)  # type: ignore[arg-type]
-        return quantized.data, quantized.scale
-
     def _product(
         self,
         x: Tensor,
@@ -144,71 +106,8 @@ class Linear(torch.nn.Linear):
         )
         return out
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        stored = {name: self._buffers[name] for name in _STORED}
-        dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
-        moved = {name: None if tensor is None else move_bits(tensor, fn) for name, tensor in stored.items()}
-        self._buffers.update(dict.fromkeys(_STORED))
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._buffers.update(moved)
-        self.dtype = dtype
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        buffers = {name: None if tensor is None else standalone(tensor) for name, tensor in self._buffers.items()}
-        # Plain pickle cannot read an FP8 tensor back.
-        buffers["weight_data"] = standalone(self.weight_data.view(torch.uint8))
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_buffers": buffers, "weight_dtype": self.weight_data.dtype}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        dtype = state.pop("weight_dtype")
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.weight_data = held(self.weight_data.view(dtype))
-        self.weight_scale = held(self.weight_scale)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = standalone(destination.pop(f"{prefix}weight_data"))
-        destination[f"{prefix}weight_scale"] = standalone(destination[f"{prefix}weight_scale"].contiguous())
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key, own_key, scale_key = f"{prefix}weight", f"{prefix}weight_data", f"{prefix}weight_scale"
-        if key in state_dict:
-            if state_dict[key].dtype != self.weight_data.dtype:  # A copy would cast it, and keep the old scale.
-                error_msgs.append(
-                    f"gemm8.nn.Linear: {key} is {state_dict[key].dtype}, but the layer stores "
-                    f"{self.weight_data.dtype}. Load the weights first, then call gemm8.convert."
-                )
-                return
-            state_dict[own_key] = state_dict.pop(key)
-        if self.scaling == "row" and scale_key in state_dict and state_dict[scale_key].numel() == 1:
-            state_dict[scale_key] = state_dict[scale_key].reshape(1, 1).repeat(self.out_features, 1)
-        missing: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
-        missing_keys += [key if name == own_key else name for name in missing]
-        # A CUDA graph that was captured earlier runs no check of its own.
-        promise.settle(self.weight_data)
-        promise.settle(self.weight_scale)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._description()}"
-
-    def _description(self) -> str:
-        dtype = str(self.weight_data.dtype).removeprefix("torch.")
-        inputs = "static" if self.input_scale is not None else self.input_scaling or "16-bit"
-        return f"{dtype}, {self.scaling} scales, {inputs} inputs"
 
 
 class _WithGradient(torch.autograd.Function):

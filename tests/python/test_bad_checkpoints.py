@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import checkpoints
 import gemm8
@@ -115,19 +114,6 @@ def test_no_code_from_a_checkpoint_runs(tmp_path):
     assert (type(model), model.config._attn_implementation) == (tiny.transformers.LlamaForCausalLM, "sdpa")
     checkpoint.config["architectures"] = ["Model"]
     assert_refused(checkpoint.write(tmp_path), "config.json", "['Model']")
-
-
-def test_experts_in_8_bits_are_refused_by_name(tmp_path):
-    original = tiny.make("Mixtral", num_hidden_layers=1, num_local_experts=2)
-    original.save_pretrained(tmp_path)
-    checkpoint = checkpoints.make(model=original)
-    checkpoint.tensors = load_file(tmp_path / WEIGHTS)
-    name = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
-    checkpoint.tensors[name], checkpoint.tensors[f"{name}_scale_inv"] = checkpoints.quantize(
-        checkpoint.tensors[name], "block"
-    )
-    (folder := tmp_path / "fp8").mkdir()
-    assert_refused(checkpoint.write(folder), WEIGHTS, name, "expert")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
     [
         ("README.md", "HuggingFaceTB/SmolLM2-135M", ["Converted 210 layers", "France is the", "workspace"]),
         ("docs/models.md", "openai-community/gpt2", ["block scales"]),
+        ("docs/experts.md", None, ["workspace"]),
         ("docs/python.md", None, ["workspace"]),
     ],
 )

@@ -11,21 +11,13 @@ import gemm8
 import tiny_models as tiny
 from support import streams
 from support.compare import assert_same_bits
-from support.formats import BF16, FP16, FP32, INT8
+from support.formats import BF16, FP16, FP32
 
 transformers = tiny.transformers
 
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "GPT2"]
 FUSED_LAYER = ["rms_norm_quantize", "module_linear", "module_linear", "add_rms_norm_quantize", "module_mlp"]
-OPTIONS = {
-    "row": {},
-    "tensor": {"scaling": "tensor"},
-    "group": {"scaling": "group"},
-    "block": {"scaling": "block"},
-    "int8": {"weight_dtype": INT8},
-    "weight-only": {"input_scaling": None},
-    "static": {"samples": True},
-}
+OPTIONS = tiny.OPTIONS | {"static": {"samples": True}}
 
 
 def converted(family, device, name="row", **changes):

@@ -16,6 +16,14 @@ transformers = pytest.importorskip("transformers")
 # at most 0.02 in these models: it shows faults in wiring and clipping. A single layer's tests check the rounding.
 TWIN_TOLERANCE = 0.03
 VOCABULARY = 64
+OPTIONS = {
+    "row": {},
+    "tensor": {"scaling": "tensor"},
+    "group": {"scaling": "group"},
+    "block": {"scaling": "block"},
+    "int8": {"weight_dtype": INT8},
+    "weight-only": {"input_scaling": None},
+}
 
 
 def make(family="Llama", device="cpu", dtype=BF16, **changes):

@@ -12,15 +12,16 @@ from torch.nn import Module
 
 from gemm8._error import Error
 from gemm8._layers import InputScaling
-from gemm8._models import fusion, scheme
+from gemm8._models import experts, fusion, scheme
+from gemm8._models.classes import is_conv1d, is_plain_experts, is_plain_layer
+from gemm8._models.frozen import Frozen
 from gemm8._models.storage import aligned
-from gemm8._quantize import Scaling, quantize
+from gemm8._quantize import Quantized, Scaling, quantize
 from gemm8._skip import Skip, skipped_names
 from gemm8.nn import Linear
 
 _Model = TypeVar("_Model", bound=Module)
 
-_CONV1D = "transformers.pytorch_utils.Conv1D"
 _NAMES_SHOWN = 3
 
 
@@ -58,6 +59,8 @@ def convert(
 ) -> _Model:
     """Turns a model's `torch.nn.Linear` and GPT-2 `Conv1D` layers into `gemm8.nn.Linear` in place, and returns it.
 
+    The experts of Qwen3-MoE, Mixtral and DeepSeek-V3 are quantised too, and run through `gemm8.moe`.
+
     Args:
         model: Any module, on the CPU or CUDA devices.
         scaling: What shares a weight's scale.
@@ -84,30 +87,26 @@ def convert(
 
     layers, skipped = choose("convert", model, skip, head)
     for name, layer in list(layers.items()):
-        if (device := layer.get_parameter("weight").device.type) not in ("cpu", "cuda"):
+        if (device := next(layer.parameters()).device.type) not in ("cpu", "cuda"):
             skipped[name] = f"its weight is on the {device} device"
             del layers[name]
-    static = {} if samples is None else _calibrate(model, layers, samples, weight_dtype)
+    linears = {name: layer for name, layer in layers.items() if is_plain_layer(layer)}
+    static = {} if samples is None else _calibrate(model, linears, samples, weight_dtype)
     for name, layer in layers.items():
         inputs = scheme.Inputs(input_scaling, static.get(name))
-        quantize_layer(layer, layer.get_parameter("weight"), scaling, weight_dtype, inputs)
+        if name in linears:
+            quantize_layer(layer, layer.weight, scaling, weight_dtype, inputs)
+        else:
+            quantize_experts(layer, experts.split(layer.gate_up_proj, layer.down_proj), scaling, weight_dtype, inputs)
     fused = finish(model, fuse)
     if report is not None:
         report(Report({name: layer._description() for name, layer in layers.items()}, skipped, fused))
     return model
 
 
-def is_conv1d(module: Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return fusion.class_path(module) == _CONV1D
-
-
 def is_layer(module: Module) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
-
-
-def is_plain_layer(module: Module) -> bool:
-    return type(module) is torch.nn.Linear or is_conv1d(module)
+    """Whether the report has a word on it."""
+    return isinstance(module, (torch.nn.Linear, experts.Experts)) or is_conv1d(module) or is_plain_experts(module)
 
 
 def choose(function: str, model: Module, skip: Skip, head: bool) -> tuple[dict[str, Any], dict[str, str]]:
@@ -119,19 +118,21 @@ def choose(function: str, model: Module, skip: Skip, head: bool) -> tuple[dict[s
     heads = [each.get_output_embeddings() for each in _pretrained_models(model)]
 
     def objection(layer: Module) -> str | None:
-        if isinstance(layer, Linear):
+        if isinstance(layer, (Linear, experts.Experts)):
             return "it is quantised already"
-        if not is_plain_layer(layer):
+        if not (is_plain_layer(layer) or is_plain_experts(layer)):
             return f"it is a {type(layer).__name__}, a subclass that may mean something else"
         if layer in unwanted:
             return "skip names it"
-        weight = layer._parameters.get("weight")
+        weight = layer._parameters.get("down_proj" if is_plain_experts(layer) else "weight")
         if type(weight) is not torch.nn.Parameter:
             return "its weight is not a plain parameter"
         if weight.dtype not in scheme.WIDE_DTYPES:
             return f"its weight is {weight.dtype}"
-        if is_conv1d(layer) and "forward" in vars(layer):
-            return "its forward method was replaced, and expects a weight of [K, N]"
+        if type(layer) is not torch.nn.Linear and "forward" in vars(layer):
+            return "its forward method was replaced by one that expects its own weights"
+        if is_plain_experts(layer):
+            return experts.objection(layer)
         if any(layer is each for each in heads):
             return None if head else "it is the output embedding; head=True converts it"
         return "its weight is tied to another module's" if owners[id(weight)] > 1 else None
@@ -143,10 +144,23 @@ def choose(function: str, model: Module, skip: Skip, head: bool) -> tuple[dict[s
 
 def quantize_layer(layer: Module, weight: Tensor, scaling: Scaling, dtype: torch.dtype, inputs: scheme.Inputs) -> None:
     """`weight` is laid out as the layer's own."""
+    Linear._take_over(layer, _quantize(weight.mT if is_conv1d(layer) else weight, scaling, dtype), scaling, inputs)
+
+
+def quantize_experts(
+    module: Any, weights: Mapping[str, Iterable[Tensor]], scaling: Scaling, dtype: torch.dtype, inputs: scheme.Inputs
+) -> None:
+    """`weights` has each part's matrices, in the experts' order."""
+    stacks = {}
+    for part, matrices in weights.items():
+        quantized = (_quantize(matrix, scaling, dtype) for matrix in matrices)
+        stacks[part] = experts.Stack(quantized, module.num_experts, scaling, inputs, module.down_proj.dtype)
+    experts.Experts._take_over(module, stacks)
+
+
+def _quantize(weight: Tensor, scaling: Scaling, dtype: torch.dtype) -> Quantized:
     with torch.inference_mode(False), torch.no_grad():
-        weight = aligned(weight.detach())
-        quantized = quantize(weight.mT if is_conv1d(layer) else weight, scaling, dtype)
-    Linear._take_over(layer, quantized, scaling, inputs)
+        return quantize(aligned(weight.detach()), scaling, dtype)
 
 
 def finish(model: Module, fuse: bool) -> list[str]:
@@ -165,7 +179,7 @@ def finish(model: Module, fuse: bool) -> list[str]:
 
 
 def _holds_quantized(module: Module) -> bool:
-    return any(isinstance(each, Linear) for each in module.modules())
+    return any(isinstance(each, Frozen) for each in module.modules())
 
 
 def _pretrained_models(model: Module) -> list[Any]:

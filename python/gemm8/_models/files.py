@@ -38,6 +38,10 @@ class Stored:
             tensor: Tensor = tensors.get_tensor(self.name)
         return tensor.to(device, copy=True)
 
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != tuple(shape):
+            raise self.refusal(f"has shape {list(self.shape)}, but config.json makes it {list(shape)}.")
+
     def refusal(self, problem: str) -> Error:
         return refusal(self.file, f"{self.name} {problem}")
 

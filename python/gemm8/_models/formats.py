@@ -16,6 +16,7 @@ from gemm8._models.scheme import GROUP
 from gemm8._quantize import Scaling
 
 _Settings = dict[str, Any]
+_Names = tuple[str, str]  # a layer's, in the model and in the files
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Format:
     def recipe(self, layer: str, tensor: str) -> Recipe:
         """For the layer with this name in the model, whose weight has that name in the files."""
         try:
-            return _option(self.settings, "quant_method", _READERS)(self.settings, layer)  # type: ignore[no-any-return]
+            reader = _READERS[self.settings["quant_method"]]
+            return reader(self.settings, (layer, tensor.removesuffix(".weight")))
         except _UnsupportedError as error:
             raise refusal(self.file, f"{tensor} cannot be loaded: {error}") from None
         except (AttributeError, KeyError, TypeError, re.error) as error:
@@ -56,7 +58,7 @@ def find_format(folder: Path, config: _Settings) -> Format | None:
     if not isinstance(settings, dict):
         raise refusal(file, f"quantization_config is {settings!r}, not an object.")
     try:
-        _option(settings, "quant_method", _READERS)
+        _expect(settings, "quant_method", *_READERS)
     except _UnsupportedError as error:
         raise refusal(file, str(error)) from None
     return Format(file, settings)
@@ -74,7 +76,7 @@ def _option(settings: _Settings, key: str, meanings: dict[Any, Any]) -> Any:
     return meanings[_expect(settings, key, *meanings)]
 
 
-def _fp8(settings: _Settings, layer: str) -> Recipe:
+def _fp8(settings: _Settings, names: _Names) -> Recipe:
     static = _expect(settings, "activation_scheme", None, "dynamic", "static") == "static"
     if _expect(settings, "weight_block_size", None, [GROUP, GROUP]) is None:
         return Recipe("tensor", "static" if static else "row", static_if_stored=True)
@@ -83,14 +85,14 @@ def _fp8(settings: _Settings, layer: str) -> Recipe:
     return Recipe("block", "group", power_of_two=_expect(settings, "scale_fmt", None, "float", "ue8m0") == "ue8m0")
 
 
-def _fbgemm(settings: _Settings, layer: str) -> Recipe:
+def _fbgemm(settings: _Settings, names: _Names) -> Recipe:
     limit = settings.get("activation_scale_ub", 1200.0)
     if limit is not None and not (isinstance(limit, (int, float)) and 0 < limit < math.inf):
         raise _UnsupportedError(f"activation_scale_ub is {limit!r}. Use a finite number above 0.")
     return Recipe("row", "row", amax_limit=None if limit is None else float(limit))
 
 
-def _modelopt(settings: _Settings, layer: str) -> Recipe:
+def _modelopt(settings: _Settings, names: _Names) -> Recipe:
     recipes = {
         "FP8": Recipe("tensor", "static"),
         "FP8_PER_CHANNEL_PER_TOKEN": Recipe("row", "row"),
@@ -101,11 +103,11 @@ def _modelopt(settings: _Settings, layer: str) -> Recipe:
     return recipe
 
 
-def _compressed_tensors(settings: _Settings, layer: str) -> Recipe:
+def _compressed_tensors(settings: _Settings, names: _Names) -> Recipe:
     if settings.get("transform_config"):
         raise _UnsupportedError("transform_config rotates the layers' inputs, which gemm8 does not do.")
     _expect(settings.get("sparsity_config") or {}, "format", None, "dense")
-    group = _config_group(settings["config_groups"], layer)
+    group = _config_group(settings["config_groups"], names)
     weights, inputs = group["weights"], group.get("input_activations")
     scaling = _strategy(weights, {"tensor": "tensor", "channel": "row", "group": "group", "block": "block"})
     _expect(weights, "actorder", None, False, "weight", "static")
@@ -118,18 +120,18 @@ def _compressed_tensors(settings: _Settings, layer: str) -> Recipe:
     return Recipe(scaling, _strategy(inputs, {"tensor": "tensor", "token": "row", "group": "group"}))
 
 
-def _config_group(groups: dict[str, _Settings], layer: str) -> _Settings:
+def _config_group(groups: dict[str, _Settings], names: _Names) -> _Settings:
     """A layer's own name comes first, then a pattern, then its class."""
     rules: list[Callable[[str], object]] = [
-        lambda target: target == layer,
-        lambda target: target.startswith("re:") and re.match(target.removeprefix("re:"), layer),
+        lambda target: target in names,
+        lambda target: target.startswith("re:") and any(re.match(target[3:], name) for name in names),
         lambda target: target in ("Linear", "Conv1D"),
     ]
     for matches in rules:
         for group in groups.values():
             if any(map(matches, group["targets"])):
                 return group
-    raise _UnsupportedError(f"none of the config_groups has {layer} among its targets.")
+    raise _UnsupportedError(f"none of the config_groups has {names[0]} among its targets.")
 
 
 def _strategy(arguments: _Settings, scalings: dict[str, Scaling]) -> Scaling:

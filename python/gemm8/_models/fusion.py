@@ -12,30 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from gemm8._models import promise, scheme
+from gemm8._models import classes, promise, scheme
 from gemm8._models.projections import Projections
-from gemm8._operands import GATED_ACTIVATIONS, default_dtype
+from gemm8._operands import default_dtype
 from gemm8._quantize import Quantized, rms_norm_quantize
 from gemm8.nn import Linear
 
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.ReLU": "relu",
-    "torch.nn.modules.activation.SiLU": "silu",
-    "transformers.activations.SiLUActivation": "silu",
-    "transformers.activations.GELUActivation": "gelu",
-    "transformers.activations.GELUTanh": "gelu_tanh",
-    "transformers.activations.NewGELUActivation": "gelu_tanh",
-}
-_GATED = dict(zip(("silu", "gelu_tanh"), GATED_ACTIVATIONS, strict=True))
-_LLAMA_LIKE = [
-    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}"
-    for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
-]
-
-
-def class_path(module: object) -> str:
-    """Recognises a class without importing its package."""
-    return f"{type(module).__module__}.{type(module).__qualname__}"
+_DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 def _take_one_input(*layers: Any) -> bool:
@@ -102,28 +85,24 @@ class _Mlp(Fused):
 
     def _can_fuse(self, *parts: Any) -> bool:
         activation, down, *ups = parts
-        name = _ACTIVATIONS.get(class_path(activation), "")
-        self._activation = _GATED.get(name) if len(ups) == 2 else name
+        self._activation = classes.activation_of(activation, gated=len(ups) == 2)
         return bool(self._activation) and _take_one_input(*ups) and _take_one_input(down)
 
-    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, residual: Tensor | None = None) -> Any:
         down, first = self._parts[1:3]
         up: tuple[Tensor | None, ...] = (first.weight_data, first.weight_scale, None, None, first.bias, None)
         if len(self._parts) == 4:
             second = self._parts[3]
             up = (up[0], up[1], second.weight_data, second.weight_scale, up[4], second.bias)
         data, scale, bias = down.weight_data, down.weight_scale, down.bias
-        out: Tensor
         if down.input_scaling == first.input_scaling and not down._shapes_input_scales:
             options = (down.input_scaling, self._activation, down.input_scale, residual, dtype)
-            out = promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
-            return out
+            return promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
         hidden = promise.LINEAR.call(x, x_scale, *up, first.input_scaling, self._activation, None, dtype, None)
         x, x_scale = down._operand(hidden)
-        out = promise.LINEAR.call(
+        return promise.LINEAR.call(
             x, x_scale, data, scale, None, None, bias, None, down.input_scaling, None, residual, dtype, None
         )
-        return out
 
 
 class _GatedMlp(_Mlp):
@@ -220,9 +199,9 @@ class _DecoderLayer(Fused):
 
     def _can_fuse(self, *parts: Any) -> bool:
         first_norm, attention, second_norm, mlp = parts
-        norms = [f"{family}RMSNorm" for family in _LLAMA_LIKE]
+        norms = classes.paths("RMSNorm", *_DENSE)
         return (
-            all(class_path(norm) in norms for norm in (first_norm, second_norm))
+            all(classes.path(type(norm)) in norms for norm in (first_norm, second_norm))
             and isinstance(attention, _Attention)
             and isinstance(mlp, _GatedMlp)
             and _takes_a_norm(attention.q_proj)
@@ -257,17 +236,17 @@ def _takes_a_norm(layer: Any) -> bool:
 
 
 _FUSIONS: dict[str, type[Fused]] = {
-    "transformers.models.gpt2.modeling_gpt2.GPT2MLP": _Gpt2Mlp,
-    **{f"{family}MLP": _GatedMlp for family in _LLAMA_LIKE},
-    **{f"{family}Attention": _Attention for family in _LLAMA_LIKE},
-    **{f"{family}DecoderLayer": _DecoderLayer for family in _LLAMA_LIKE},
+    **dict.fromkeys(classes.paths("MLP", "GPT2"), _Gpt2Mlp),
+    **dict.fromkeys(classes.paths("MLP", *_DENSE, "Qwen3Moe", "DeepseekV3"), _GatedMlp),
+    **dict.fromkeys(classes.paths("Attention", *_DENSE, "Qwen3Moe", "Mixtral"), _Attention),
+    **dict.fromkeys(classes.paths("DecoderLayer", *_DENSE), _DecoderLayer),
 }
 
 
 @functools.cache
 def _fused_class(original: type) -> type[Fused]:
     # It keeps the name, by which transformers and accelerate find a model's blocks.
-    return type(original.__name__, (_FUSIONS[f"{original.__module__}.{original.__qualname__}"], original), {})
+    return type(original.__name__, (_FUSIONS[classes.path(original)], original), {})
 
 
 def _restore(original: type) -> Fused:
@@ -283,7 +262,7 @@ def fuse(model: torch.nn.Module) -> list[str]:
     """Fuses the blocks that it knows, and returns their names."""
     fused = []
     for name, module in reversed(list(model.named_modules())):  # children first
-        if class_path(module) in _FUSIONS:
+        if classes.path(type(module)) in _FUSIONS:
             original: type = type(module)
             module.__class__ = _fused_class(original)
             module.register_load_state_dict_post_hook(_replan)

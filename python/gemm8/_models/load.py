@@ -2,26 +2,21 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from gemm8._error import Error
 from gemm8._layers import InputScaling
-from gemm8._models import scheme
-from gemm8._models.convert import choose, finish, is_conv1d, is_plain_layer, quantize_layer
-from gemm8._models.files import Stored, find_folder, list_tensors, read_json, refusal
-from gemm8._models.formats import Format, find_format
-from gemm8._models.stored_layer import StoredLayer, find_stored_layer, is_narrow
+from gemm8._models import experts, scheme
+from gemm8._models.classes import is_plain_experts
+from gemm8._models.convert import choose, finish, quantize_experts, quantize_layer
+from gemm8._models.files import find_folder, list_tensors, read_json
+from gemm8._models.formats import find_format
 from gemm8._quantize import Scaling
 from gemm8._skip import Skip
-from gemm8.nn import Linear
-
-if TYPE_CHECKING:
-    from gemm8._models.skeleton import Skeleton
-
-_WIDE = ("F64", "F32", "BF16", "F16")
 
 
 def from_pretrained(
@@ -57,28 +52,44 @@ def from_pretrained(
         raise Error("gemm8.from_pretrained: transformers is not installed. Install gemm8[transformers].")
     from tqdm.auto import tqdm
 
+    from gemm8._models.contents import Contents
     from gemm8._models.skeleton import Skeleton
 
     folder = find_folder(path_or_id, revision)
     published = find_format(folder, read_json(folder / "config.json"))
     tensors = list_tensors(folder)
     skeleton = Skeleton(folder, tensors)
-    stored = _stored_layers(skeleton, tensors, published)
+    contents = Contents(folder, skeleton, tensors, published)
+    stored = contents.quantized
     names = list(stored or choose("from_pretrained", skeleton.model, skip, head)[0])
     if dtype is None:
         dtype = skeleton.config.dtype if skeleton.config.dtype in scheme.WIDE_DTYPES else torch.bfloat16
 
+    def read(name: str, attribute: str) -> Tensor:
+        source = skeleton.sources.get(f"{name}.{attribute}")  # A tied or split weight has none of its own.
+        weight: Tensor = model.get_parameter(f"{name}.{attribute}").detach() if source is None else source.read(device)
+        return weight.to(device, dtype)
+
+    def read_experts(name: str) -> Mapping[str, Iterable[Tensor]]:
+        if name not in contents.wide_experts:
+            return experts.split(read(name, "gate_up_proj"), read(name, "down_proj"))
+        return {
+            part: (each.read(device).to(dtype) for each in files) for part, files in contents.wide_experts[name].items()
+        }
+
+    left_out = {f"{name}.{each}" for name in names for each in ("weight", "gate_up_proj", "down_proj")}
+    left_out &= skeleton.sources.keys() | {key for key in skeleton.reshaped if not key.endswith(".weight")}
+    options = scaling, weight_dtype, scheme.Inputs(input_scaling)
     with torch.inference_mode(False), torch.device("cpu"):
-        model = skeleton.load({f"{name}.weight" for name in names}, dtype, attn_implementation)
+        model = skeleton.load(left_out, dtype, attn_implementation)
         for name in tqdm(names, desc="Loading layers" if stored else "Quantising layers", unit="layer"):
-            layer = model.get_submodule(name)
+            module = model.get_submodule(name)
             if name in stored:
-                Linear._take_over(layer, stored[name].read(device), stored[name].scaling, stored[name].inputs)
+                stored[name].read_into(module, device)
+            elif is_plain_experts(module):
+                quantize_experts(module, read_experts(name), *options)
             else:
-                source = skeleton.sources.get(f"{name}.weight")  # A tied or split weight has none of its own.
-                weight = (layer.weight.detach() if source is None else source.read(device)).to(device, dtype)
-                quantize_layer(layer, weight, scaling, weight_dtype, scheme.Inputs(input_scaling))
-                del weight
+                quantize_layer(module, read(name, "weight"), *options)
         model.to(device)
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_id)
     finish(model, fuse)
@@ -95,35 +106,3 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     if resolved.type == "cpu" or (resolved.type == "cuda" and (resolved.index or 0) < torch.cuda.device_count()):
         return resolved
     raise Error(f"gemm8.from_pretrained: device is {device!r}. Use 'cpu', or a CUDA device that PyTorch finds.")
-
-
-def _stored_layers(
-    skeleton: "Skeleton", tensors: Mapping[str, Stored], published: Format | None
-) -> dict[str, StoredLayer]:
-    """The layers that the files hold in 8 bits. It checks every tensor that the model takes."""
-    for tensor in skeleton.reshaped:
-        if is_narrow(tensor):
-            raise tensor.refusal("is an 8-bit expert, or part of another stacked weight, which gemm8 does not load.")
-    stored = {}
-    for key, tensor in skeleton.sources.items():
-        name, _, attribute = key.rpartition(".")
-        module, expected = skeleton.model.get_submodule(name), skeleton.state[key]
-        shape = tuple(expected.shape)
-        if expected.is_floating_point() and tensor.dtype not in _WIDE:
-            if not (is_narrow(tensor) and attribute == "weight" and is_plain_layer(module)):
-                raise tensor.refusal(f"has type {tensor.dtype}. Only a linear layer's weight may be FP8 or int8.")
-            if published is None:
-                raise tensor.refusal(f"has type {tensor.dtype}, but config.json has no quantization_config.")
-            _check_shape(tensor, shape[::-1] if is_conv1d(module) else shape)
-            recipe = published.recipe(name, tensor.name)
-            stored[name] = find_stored_layer(tensor, tensors, recipe, skeleton.config.get_text_config())
-        else:
-            _check_shape(tensor, shape)
-    if published is not None and not stored:
-        raise refusal(published.file, "it describes a quantised model, but no linear layer has an FP8 or int8 weight.")
-    return stored
-
-
-def _check_shape(tensor: Stored, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise tensor.refusal(f"has shape {list(tensor.shape)}, but config.json makes it {list(shape)}.")

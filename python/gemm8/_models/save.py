@@ -1,5 +1,6 @@
 """Makes `save_pretrained` write a published format."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from transformers.quantizers.base import HfQuantizer
 from gemm8._error import Error
 from gemm8._models import scheme
 from gemm8._models.convert import is_layer
+from gemm8._models.experts import PARTS, Experts, Stack
+from gemm8._models.frozen import Frozen
+from gemm8._models.storage import standalone
 from gemm8.nn import Linear
 
 _STRATEGIES: dict[str, dict[str, Any]] = {
@@ -32,8 +36,13 @@ class Saver(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
-        others = [name for name, module in model.named_modules() if name not in layers and is_layer(module)]
+        layers = {name: module for name, module in model.named_modules() if isinstance(module, Frozen)}
+        mixtures = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+        others = [
+            name
+            for name, module in model.named_modules()
+            if is_layer(module) and name not in layers and name not in mixtures
+        ]
         config = model.config.quantization_config = _describe(layers, others)
         state = model.state_dict()
         for name, layer in layers.items():
@@ -41,8 +50,20 @@ class Saver(HfQuantizer):
             if config["quant_method"] == "fp8":
                 state[f"{key}_inv"] = state.pop(key)
             elif layer.scaling == "tensor":
-                state[key] = state[key].reshape(1)
+                state[key] = state[key].squeeze(-1)
+        for name, mixture in mixtures.items():
+            _unstack(state, name, mixture)
         return state, {}
+
+
+def _unstack(state: dict[str, Tensor], name: str, mixture: Experts) -> None:
+    """Checkpoints hold experts one by one."""
+    count = len(mixture.down_proj.weight_data)
+    for part, stored_name in zip(PARTS, mixture.stored_names, strict=True):
+        for key in [key for key in state if key.startswith(f"{name}.{part}.")]:
+            member, stack = key.rpartition(".")[2], state.pop(key)
+            for index, tensor in enumerate(stack.repeat(count, 1) if member == "input_scale" else stack):
+                state[f"{name}.{index}.{stored_name}.{member}"] = standalone(tensor)
 
 
 def make_savable(model: Any) -> None:
@@ -52,7 +73,7 @@ def make_savable(model: Any) -> None:
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
-def _describe(layers: dict[str, Linear], others: list[str]) -> dict[str, Any]:
+def _describe(layers: dict[str, Frozen], others: list[str]) -> dict[str, Any]:
     """The `quantization_config` of the format that holds these layers."""
     kinds = {
         (layer.weight_data.dtype, layer.scaling, layer.input_scaling, layer.power_of_two, layer.amax_limit)
@@ -73,11 +94,13 @@ def _describe(layers: dict[str, Linear], others: list[str]) -> dict[str, Any]:
     return _compressed_tensors(layers, others)
 
 
-def _compressed_tensors(layers: dict[str, Linear], others: list[str]) -> dict[str, Any]:
+def _compressed_tensors(layers: dict[str, Frozen], others: list[str]) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for name, layer in layers.items():
         group = _config_group(name, layer)
-        groups.setdefault(repr(group), {**group, "targets": []})["targets"].append(name)
+        parent, _, part = name.rpartition(".")
+        target = rf"re:{re.escape(parent)}\.\d+\.{part}$" if isinstance(layer, Stack) else name
+        groups.setdefault(repr(group), {**group, "targets": []})["targets"].append(target)
     first, *rest = groups.values()
     if not rest:
         first["targets"] = ["Linear"]
@@ -86,11 +109,11 @@ def _compressed_tensors(layers: dict[str, Linear], others: list[str]) -> dict[st
         "format": first["format"] if all(group["format"] == first["format"] for group in rest) else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups.values())},
-        "ignore": others,
+        "ignore": [rf"re:{re.escape(name)}\." if name.endswith(".experts") else name for name in others],
     }
 
 
-def _config_group(name: str, layer: Linear) -> dict[str, Any]:
+def _config_group(name: str, layer: Frozen) -> dict[str, Any]:
     dtype = layer.weight_data.dtype
     if dtype == torch.float8_e5m2 or layer._shapes_input_scales:
         trait = "an e5m2 weight" if dtype == torch.float8_e5m2 else "power_of_two or amax_limit in this model"

@@ -1,6 +1,6 @@
 """The part of loading that transformers does: the model's class, and every tensor that gemm8 does not quantise."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class Skeleton:
             self.model = self._class(self.config)
         self.state: dict[str, Tensor] = self.model.state_dict()
         self.sources: dict[str, Stored] = {}  # by the model's name for it
-        self.reshaped: list[Stored] = []  # those that transformers stacks or splits, such as experts
+        self.reshaped: dict[str, list[Stored]] = {}  # those that transformers stacks or splits, such as experts
 
         transforms = get_model_conversion_mapping(self.model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -32,19 +32,18 @@ class Skeleton:
         for tensor in tensors.values():
             name, converter = rename_source_key(tensor.name, renamings, converters, prefix, self.state)
             if name in self.state and converter is not None:
-                self.reshaped.append(tensor)
+                self.reshaped.setdefault(name, []).append(tensor)
             elif name in self.state or tensor.name in self.state:
                 self.sources[name if name in self.state else tensor.name] = tensor
 
-    def load(self, left_out: Collection[str], dtype: torch.dtype, attention: str | None) -> Any:
+    def load(self, left_out: set[str], dtype: torch.dtype, attention: str | None) -> Any:
         """The model on the CPU. The tensors that are left out get a stand-in of one element."""
-        state = {}
-        for name, tensor in self.sources.items():
-            if name in left_out:
-                state[tensor.name] = torch.zeros((), dtype=dtype).expand(self.state[name].shape)
-            else:
-                state[tensor.name] = tensor.read()
-        state |= {tensor.name: tensor.read() for tensor in self.reshaped}
+        state = {tensor.name: tensor.read() for name, tensor in self.sources.items() if name not in left_out}
+        for name in self.reshaped.keys() - left_out:
+            state |= {tensor.name: tensor.read() for tensor in self.reshaped[name]}
+        for name in left_out:
+            key = self.sources[name].name if name in self.sources else name
+            state[key] = torch.zeros((), dtype=dtype).expand(self.state[name].shape)
 
         model, report = self._class.from_pretrained(
             None,

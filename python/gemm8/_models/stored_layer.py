@@ -11,6 +11,7 @@ from gemm8._models import scheme
 from gemm8._models.files import Stored
 from gemm8._models.formats import Recipe
 from gemm8._quantize import Quantized, Scaling
+from gemm8.nn import Linear
 
 _WEIGHT_DTYPES = ("F8_E4M3", "F8_E5M2", "I8")
 _SCALE_DTYPES = ("F64", "F32", "BF16", "F16", "F8_E8M0")
@@ -27,6 +28,9 @@ class StoredLayer:
 
     def read(self, device: torch.device) -> Quantized:
         return Quantized(self.weight.read(device), self.scale.to(device))
+
+    def read_into(self, module: Any, device: torch.device) -> None:
+        Linear._take_over(module, self.read(device), self.scaling, self.inputs)
 
 
 def is_narrow(tensor: Stored) -> bool:
