@@ -185,7 +185,7 @@ SortByExpert sorting_of(Call& call, Operand& input, const View& expert_ids, std:
     const std::int64_t groups = grid->shape[1];
     if (grid->shape[0] == 1) grid->shape[0] = input.data.shape[0], grid->strides[0] = 0;
     sort.scale = grid;
-    sort.sorted_scale = call.allocate_scale({rows, input.depth()}, groups > 1 ? Scaling::group : Scaling::row).view;
+    sort.sorted_scale = call.allocate_scale({rows, input.depth()}, groups != 1 ? Scaling::group : Scaling::row).view;
     input.scale = *sort.sorted_scale;
   }
   input.data = sort.sorted;

@@ -1,7 +1,6 @@
 // The validated operations at the two ends of a mixture of experts, with the steps that the CPU and the GPU share.
 #pragma once
 
-#include "core/packet.h"
 #include "core/problem.h"
 
 namespace gemm8::detail {
@@ -19,12 +18,8 @@ struct Sorting {
   Matrix expert_ids, x, scale, offsets, slots, sorted, sorted_scale;
 
   /// -1 for an id that names no expert.
-  GEMM8_INLINE int expert_of(int choice) const {
-    const bool flat = expert_ids.row_stride == top_k * expert_ids.col_stride;  // which spares a division
-    const std::int64_t id =
-        flat ? index_at(expert_ids, 0, choice) : index_at(expert_ids, choice / top_k, choice % top_k);
-    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
-  }
+  GEMM8_INLINE int checked(std::int64_t id) const { return id >= 0 && id < experts ? static_cast<int>(id) : -1; }
+  GEMM8_INLINE int expert_of(int choice) const { return checked(index_at(expert_ids, choice / top_k, choice % top_k)); }
   GEMM8_INLINE int& slot_of(int choice) const { return int32_at(slots, choice / top_k, choice % top_k); }
 
   template <class Visitor>
@@ -44,47 +39,19 @@ struct Mixing {
   int m = 0, k = 0, top_k = 0, sorted_rows = 0;
   Matrix sorted, slots, weights, addend, out;
 
-  /// Computes up to N neighbouring elements. `Type` is that of `sorted`.
-  template <DType Type, int N>
-  GEMM8_INLINE void write_run(std::int64_t token, std::int64_t col) const {
-    constexpr int kAtOnce = 8;  // choices whose loads are in flight together
-    const int count = static_cast<int>(k - col);
-    float sums[N]{};
-    if (addend.present)
-      with_wide_type(addend.dtype, [&](auto type) {
-        Packet<decltype(type)::value, N>::load(addend.address({}, 0, token, col), addend.col_stride, count).widen(sums);
-      });
-    for (std::int64_t first = 0; first < top_k; first += kAtOnce) {
-      int rows[kAtOnce];
-      float factors[kAtOnce];
-      Packet<Type, N> packets[kAtOnce];
-      GEMM8_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) rows[i] = first + i < top_k ? int32_at(slots, token, first + i) : -1;
-      with_wide_type(weights.dtype, [&](auto type) {
-        constexpr DType kType = decltype(type)::value;
-        const auto* row = reinterpret_cast<const Bits<kType>*>(weights.data) + token * weights.row_stride;
-        GEMM8_UNROLL
-        for (int i = 0; i < kAtOnce; ++i)
-          factors[i] = first + i < top_k ? decode<kType>(row[(first + i) * weights.col_stride]) : 0;
-      });
-      const auto live = [&](int i) { return rows[i] >= 0 && rows[i] < sorted_rows; };
-      const auto* column = reinterpret_cast<const Bits<Type>*>(sorted.data) + col * sorted.col_stride;
-      GEMM8_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        packets[i] = live(i) ? packets->load(reinterpret_cast<const char*>(column + rows[i] * sorted.row_stride),
-                                             sorted.col_stride, count)
-                             : Packet<Type, N>{};
-      GEMM8_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        float values[N];
-        packets[i].widen(values);
-        GEMM8_UNROLL
-        for (int j = 0; j < N; ++j) sums[j] += (live(i) ? factors[i] : 0) * values[j];
-      }
-    }
-    with_wide_type(out.dtype, [&](auto type) {
-      Packet<decltype(type)::value, N>::of(sums).store(out.address({}, 0, token, col), out.col_stride, count);
+  /// One that adds nothing has row -1 and weight 0.
+  struct Choice {
+    int row;
+    float weight;
+  };
+  GEMM8_INLINE Choice choice(std::int64_t token, std::int64_t index) const {
+    if (index >= top_k) return {-1, 0};
+    Choice found{int32_at(slots, token, index), 0};
+    with_wide_type(weights.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      found.weight = decode<kType>(*reinterpret_cast<const Bits<kType>*>(weights.address({}, 0, token, index)));
     });
+    return found.row >= 0 && found.row < sorted_rows ? found : Choice{-1, 0};
   }
 
   template <class Visitor>

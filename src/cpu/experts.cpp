@@ -75,9 +75,20 @@ void launch(const Sorting& sorting, const Context& context) {
 void launch(const Mixing& mixing, const Context& context) {
   for_each_task(mixing.m, thread_count(context.stream, 1.0 * mixing.m * mixing.k * mixing.top_k),
                 [&](std::int64_t token, int) {
-                  with_wide_type(mixing.sorted.dtype, [&]<DType Type>(TypeTag<Type>) {
-                    for (std::int64_t col = 0; col < mixing.k; col += kRun) mixing.write_run<Type, kRun>(token, col);
-                  });
+                  const auto row_of = [&](const Matrix& matrix, std::int64_t row) {
+                    return Row(matrix, {}, 0, static_cast<int>(row), mixing.k);
+                  };
+                  for (int group = 0; group < ceil_div(mixing.k, kGroup); ++group) {
+                    float sums[kGroup]{}, values[kGroup];
+                    if (mixing.addend.present) row_of(mixing.addend, token).read(group, sums);
+                    for (int index = 0; index < mixing.top_k; ++index) {
+                      const Mixing::Choice choice = mixing.choice(token, index);
+                      if (choice.row < 0) continue;
+                      row_of(mixing.sorted, choice.row).read(group, values, choice.weight);
+                      for (int i = 0; i < kGroup; ++i) sums[i] += values[i];
+                    }
+                    row_of(mixing.out, token).write(group, sums);
+                  }
                 });
 }
 

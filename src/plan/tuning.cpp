@@ -73,7 +73,7 @@ std::pair<std::int64_t, std::int64_t> token_range(std::int64_t m) {
 
 std::optional<Case> case_of(const Problem& staged) {
   if (staged.k == 0 || staged.backend == Backend::cublaslt || staged.out_group_scales.present || staged.grouped() ||
-      (staged.device.is_cuda() && staged.weights_are_row_major()) || ignores_tables())
+      ignores_tables())
     return {};
   constexpr const char* kModes[]{"precise", "exact", "fast"};
   return Case{.a = name_of(staged.a.dtype),
@@ -85,6 +85,7 @@ std::optional<Case> case_of(const Problem& staged) {
               .accumulate = kModes[static_cast<int>(staged.accumulate)],
               .gated = staged.gated(),
               .constant_b = staged.constant_b,
+              .row_major = staged.weights_are_row_major(),
               .batch = staged.batch.count,
               .n = std::int64_t{staged.n} * staged.projections(),
               .k = staged.k,

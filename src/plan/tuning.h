@@ -21,6 +21,7 @@ struct Case {
   std::string scales;  // "row" if none varies along K; else "block" or "group", after the weights'
   std::string accumulate;
   bool gated = false, constant_b = false;
+  bool row_major = false;                // the kernel reads the weights as [K, N]
   std::int64_t batch = 1, n = 0, k = 0;  // n counts weight rows: the gate's and the up projection's
   std::int64_t m = 0;                    // stands for its whole `token_range`
 
@@ -33,6 +34,7 @@ void visit_fields(AnyCase& key, Visitor&& visit) {
   visit("m", key.m), visit("n", key.n), visit("k", key.k), visit("batch", key.batch);
   visit("a", key.a), visit("b", key.b), visit("out", key.out), visit("scales", key.scales);
   visit("accumulate", key.accumulate), visit("gated", key.gated), visit("constant_b", key.constant_b);
+  visit("row_major", key.row_major);
 }
 
 /// The first and the last token count that share an entry with `m`.

@@ -14,6 +14,7 @@ from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, path, 
 
 # Ragged along every axis. M takes each token tile's range, with a K that can be split eight ways; the Ks run from less
 # than one step of the pipeline to many times its depth.
+ROW_MAJOR_B = (LAYOUTS["aligned"], LAYOUTS["transposed"])
 LONG_K = (
     Case(1, 275, 4211),
     Case(13, 200, 2100),
@@ -21,6 +22,8 @@ LONG_K = (
     Case(61, 270, 2050),
     Case(100, 134, 2200),
     Case(300, 270, 1170),
+    Case(11, 192, 2100, layouts=ROW_MAJOR_B),  # whole strips of 64 columns, which 16-bit kernels read in place
+    Case(256, 320, 1170, layouts=ROW_MAJOR_B),
 )
 AS_QUANTIZE_STORES_THEM = (LAYOUTS["dense_transposed"],) * 2
 OTHER_SHAPES = (

@@ -86,3 +86,11 @@ def test_workspace_holds_only_the_copies(device, m, batches, types):
     plan = gemm8.explain(**arguments)
     assert "widen" in copies(plan), plan
     assert plan.workspace_bytes <= sum(sizes[copy] + 256 for copy in copies(plan)), plan
+
+
+@pytest.mark.parametrize("m", [2, 128, 4096])
+@pytest.mark.parametrize(("n", "expected"), [(4096, []), (4104, ["repack b"])])
+def test_a_row_major_16_bit_weight_of_whole_strips_is_read_in_place(hopper, m, n, expected):
+    plan = explain(Case(m, n, 4100, (BF16, BF16), layouts=(ALIGNED, LAYOUTS["transposed"])), hopper)
+    assert kernel_of(plan, hopper).startswith(("wide", "skinny")), plan
+    assert copies(plan) == expected, plan

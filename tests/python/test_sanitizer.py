@@ -14,7 +14,7 @@ import gemm8
 from gemm8 import _inspect
 from support import reference
 from support.compare import assert_quantized, assert_within
-from support.formats import BF16, E4M3, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
+from support.formats import BF16, E4M3, FP16, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
 from support.products import Case, Product
 from support.tensors import LAYOUTS, normal, place, real, weight
 from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, runs
@@ -42,6 +42,8 @@ def test_every_kernel(device, kernel_prefix, share):
         for activation in (None, "swiglu")
         for m in (261, 100, 61, 30, 13, 3)
     ]
+    row_major = (BARE["aligned"], BARE["transposed"])
+    cases += [replace(bare_case(m, types=(t, t)), n=320, layouts=row_major) for t in (BF16, FP16) for m in (261, 13)]
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
     assert_table_reached(chosen, device, kernel_prefix)
     names = sorted(_inspect.kernel_names(device))

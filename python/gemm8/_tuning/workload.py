@@ -41,6 +41,7 @@ class Layer:
     gated: bool = False
     accumulate: Accumulate = "precise"
     constant_b: bool = False
+    row_major: bool = False  # the weight lies as [K, N]
     batch: int = 1
 
     @classmethod
@@ -63,6 +64,8 @@ class Workload:
         self.layer, self.device = layer, device
         self._generator = torch.Generator(device).manual_seed(0)  # The caller's random stream stays as it is.
         self.weight = self._random(layer.n, layer.b, layer.scales, max(layer.k, 1) ** -0.5).mT
+        if layer.row_major:
+            self.weight = _row_major(self.weight)
 
     @functools.cached_property
     def cold_weights(self) -> list[Operand]:
@@ -86,6 +89,10 @@ class Workload:
         if scaling == "row":
             return values[..., :k]
         return Quantized(values[..., :k], quantize(values, scaling).scale.fill_(1))
+
+
+def _row_major(weight: Operand) -> Operand:
+    return Quantized(weight.data.contiguous(), weight.scale) if isinstance(weight, Quantized) else weight.contiguous()
 
 
 class Product:

@@ -3,6 +3,7 @@
 
 #include "core/routing.h"
 #include "cuda/experts/scan.cuh"
+#include "cuda/odd_runs.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/runtime.h"
 #include "plan/backends.h"
@@ -14,44 +15,52 @@ constexpr int kSortThreads = kMaxExperts, kRankingWarps = 8;
 
 struct SortJob {
   int share_shift;  // a ranking warp places 2^this choices
+  bool aligned;
   Sorting sorting;
 };
 
-/// One warp copies a token's row, and its scales, to a slot.
-__device__ __forceinline__ void copy_token(const Sorting& sorting, int token, int slot) {
+/// One warp copies a token's row, and its scales, to the slots of its choices from `first` to `end`. It reads them
+/// once.
+__device__ __forceinline__ void copy_token(const SortJob& job, int token, int first, int end) {
   using Bytes = Packet<DType::int8, 16>;
   constexpr int kAtOnce = 4;
-  const int lane = threadIdx.x % 32;
-  const std::int64_t bytes = std::int64_t{sorting.k} * size_of(sorting.x.dtype);
+  const Sorting& sorting = job.sorting;
+  const int lane = threadIdx.x % 32, size = size_of(sorting.x.dtype);
   const char* from = sorting.x.address({}, 0, token);
-  char* to = sorting.sorted.address({}, 0, slot);
-  const auto scale_at = [&](const Matrix& scales, int row, int group) {
-    return reinterpret_cast<float*>(scales.address({}, 0, row, group));
+  const auto for_each_slot = [&](auto body) {
+    for (int choice = first; choice < end; ++choice)
+      if (const int slot = int32_at(sorting.slots, token, choice); slot >= 0) body(slot);
   };
-  const float first_scale = lane < sorting.scale_groups ? *scale_at(sorting.scale, token, lane) : 0;
-  std::int64_t copied = 0;
-  if (sorting.x.col_stride == 1 && sorting.sorted.col_stride == 1 && Bytes::is_vector(from, 1, 16) &&
-      Bytes::is_vector(to, 1, 16)) {
-    const std::int64_t vectors = bytes / 16;
-    for (std::int64_t first = lane; first < vectors; first += 32 * kAtOnce) {
-      Bytes loaded[kAtOnce];
+  const int vectors = job.aligned ? std::int64_t{sorting.k} * size / 16 : 0;
+  for (int start = lane; start < vectors; start += 32 * kAtOnce) {
+    Bytes loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (start + 32 * i < vectors) loaded[i] = reinterpret_cast<const Bytes*>(from)[start + 32 * i];
+    for_each_slot([&](int slot) {
+      Bytes* to = reinterpret_cast<Bytes*>(sorting.sorted.address({}, 0, slot)) + start;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        if (first + 32 * i < vectors) loaded[i] = reinterpret_cast<const Bytes*>(from)[first + 32 * i];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        if (first + 32 * i < vectors) reinterpret_cast<Bytes*>(to)[first + 32 * i] = loaded[i];
-    }
-    copied = vectors * 16 / size_of(sorting.x.dtype);
-  }
-  for (std::int64_t col = copied + lane; col < sorting.k; col += 32)
-    with_type(sorting.x.dtype, [&](auto type) {
-      using Element = Bits<decltype(type)::value>;
-      reinterpret_cast<Element*>(to)[col * sorting.sorted.col_stride] =
-          reinterpret_cast<const Element*>(from)[col * sorting.x.col_stride];
+        if (start + 32 * i < vectors) to[32 * i] = loaded[i];
     });
-  for (int group = lane; group < sorting.scale_groups; group += 32)
-    *scale_at(sorting.sorted_scale, slot, group) = group == lane ? first_scale : *scale_at(sorting.scale, token, group);
+  }
+  const auto copy_elements = [&](auto element, const Matrix& source, const Matrix& target, std::int64_t begin,
+                                 int count) {
+    using Element = decltype(element);
+    for (std::int64_t col = begin + lane; col < count; col += 32) {
+      element = *reinterpret_cast<const Element*>(source.address({}, 0, token, col));
+      for_each_slot([&](int slot) { *reinterpret_cast<Element*>(target.address({}, 0, slot, col)) = element; });
+    }
+  };
+  copy_elements(0.F, sorting.scale, sorting.sorted_scale, 0, sorting.scale_groups);
+  with_type_among<DType::int8, DType::bf16, DType::fp32>(size == 1   ? DType::int8
+                                                         : size == 2 ? DType::bf16
+                                                                     : DType::fp32,
+                                                         [&](auto type) {
+                                                           copy_elements(Bits<decltype(type)::value>{}, sorting.x,
+                                                                         sorting.sorted,
+                                                                         std::int64_t{vectors} * 16 / size, sorting.k);
+                                                         });
 }
 
 /// A stable counting sort. Each block counts every choice, which spares it a barrier with the others, and then places
@@ -71,18 +80,26 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
   ptx::wait_for_previous_kernel();
   __syncthreads();
 
-  constexpr int kAtOnce = 8;
-  for (std::int64_t start = threadIdx.x; start < all; start += kAtOnce * kSortThreads) {
-    int chosen[kAtOnce];
+  const auto count_all = [&](auto expert_of) {
+    constexpr unsigned kAtOnce = 8;
+    for (unsigned start = threadIdx.x; start < all; start += kAtOnce * kSortThreads) {
+      int chosen[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      chosen[i] = start + i * kSortThreads < all ? sorting.expert_of(start + i * kSortThreads) : -1;
+      for (int i = 0; i < kAtOnce; ++i)
+        chosen[i] = start + i * kSortThreads < all ? expert_of(start + i * kSortThreads) : -1;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int share = static_cast<int>(start + i * kSortThreads - first) >> job.share_shift;
-      if (chosen[i] >= 0) atomicAdd(&counts[1 + max(-1, min(share, kRankingWarps))][chosen[i]], 1);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int share = static_cast<int>(start + i * kSortThreads - first) >> job.share_shift;
+        if (chosen[i] >= 0) atomicAdd(&counts[1 + max(-1, min(share, kRankingWarps))][chosen[i]], 1);
+      }
     }
-  }
+  };
+  const Matrix& ids = sorting.expert_ids;
+  if (ids.dtype == DType::int64 && ids.col_stride == 1 && ids.row_stride == sorting.top_k)  // as topk leaves them
+    count_all(
+        [&](unsigned choice) { return sorting.checked(reinterpret_cast<const std::int64_t*>(ids.data)[choice]); });
+  else
+    count_all([&](unsigned choice) { return sorting.expert_of(choice); });
   __syncthreads();
 
   int total = 0, unused;
@@ -110,30 +127,74 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
   }
   __syncthreads();
 
-  for (std::int64_t choice = std::int64_t{first} + warp; choice < share_start(kRankingWarps);
-       choice += kSortThreads / 32)
-    if (const int slot = sorting.slot_of(choice); slot >= 0)
-      copy_token(sorting, static_cast<int>(choice) / sorting.top_k, slot);
+  const int last = share_start(kRankingWarps), top_k = sorting.top_k;
+  if (first == last) return;
+  for (int token = first / top_k + warp; token <= (last - 1) / top_k; token += kSortThreads / 32)
+    copy_token(job, token, max(first - token * top_k, 0), min(last - token * top_k, top_k));
 }
 
 constexpr int kSumThreads = 128, kRun = 8;
 
+struct SumJob {
+  unsigned across;  // blocks for each token
+  bool aligned;
+  Mixing mixing;
+};
+
 template <DType Type>
-__global__ void __launch_bounds__(kSumThreads) sum_experts(const __grid_constant__ Mixing mixing) {
-  const int across = ceil_div(mixing.k, kSumThreads * kRun);
+__global__ void __launch_bounds__(kSumThreads, 8) sum_experts(const __grid_constant__ SumJob job) {
+  constexpr int kAtOnce = Type == DType::fp32 ? 4 : 8;  // choices whose loads are in flight together
+  using Run = Packet<Type, kRun>;
+  const Mixing& mixing = job.mixing;
+  const unsigned token = blockIdx.x / job.across;
+  const std::int64_t col = (std::int64_t{blockIdx.x - token * job.across} * kSumThreads + threadIdx.x) * kRun;
+  const int count = mixing.k - col;
+  const char* column = mixing.sorted.address({}, 0, 0, col);
+  const std::int64_t pitch = mixing.sorted.row_stride * size_of(Type);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  for (std::int64_t index = blockIdx.x; index < std::int64_t{mixing.m} * across; index += gridDim.x) {
-    const std::int64_t token = index / across, col = ((index - token * across) * kSumThreads + threadIdx.x) * kRun;
-    if (col < mixing.k) mixing.write_run<Type, kRun>(token, col);
+
+  float sums[kRun]{};
+  if (mixing.addend.present)
+    with_wide_type(mixing.addend.dtype, [&](auto type) {
+      load_run<decltype(type)::value, kRun>(mixing.addend.address({}, 0, token, col), mixing.addend.col_stride, count)
+          .widen(sums);
+    });
+#pragma unroll 1
+  for (std::int64_t first = 0; first < mixing.top_k; first += kAtOnce) {
+    const Mixing::Choice own = mixing.choice(token, first + threadIdx.x % kAtOnce);
+    int rows[kAtOnce];
+    Run runs[kAtOnce]{};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) rows[i] = __shfl_sync(~0U, own.row, i);
+    if (job.aligned && count >= kRun) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (rows[i] >= 0) runs[i] = *reinterpret_cast<const Run*>(column + rows[i] * pitch);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        runs[i] = load_odd_run<Type, kRun>(column + rows[i] * pitch, mixing.sorted.col_stride, rows[i] < 0 ? 0 : count);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float weight = __shfl_sync(~0U, own.weight, i);
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) sums[j] += weight * decode<Type>(runs[i].bits(j));
+    }
   }
+  with_wide_type(mixing.out.dtype, [&](auto type) {
+    store_run(Packet<decltype(type)::value, kRun>::of(sums), mixing.out.address({}, 0, token, col),
+              mixing.out.col_stride, count);
+  });
 }
 
 }  // namespace
 
 void launch(const Sorting& sorting, const Context& context) {
   const int choices = sorting.m * sorting.top_k;
-  SortJob job{1, sorting};
+  const int vector = 16 / size_of(sorting.x.dtype);
+  SortJob job{1, has_aligned_runs(sorting.x, vector) && has_aligned_runs(sorting.sorted, vector), sorting};
   const auto blocks = [&] { return ceil_div<std::int64_t>(choices, std::int64_t{kRankingWarps} << job.share_shift); };
   while (blocks() > context.device.multiprocessors) ++job.share_shift;
   launch_kernel(reinterpret_cast<const void*>(sort_by_expert),
@@ -141,11 +202,13 @@ void launch(const Sorting& sorting, const Context& context) {
 }
 
 void launch(const Mixing& mixing, const Context& context) {
-  const std::int64_t blocks = std::int64_t{mixing.m} * ceil_div(mixing.k, kSumThreads * kRun);
+  const SumJob job{static_cast<unsigned>(ceil_div(mixing.k, kSumThreads * kRun)), has_aligned_runs(mixing.sorted, kRun),
+                   mixing};
+  const std::int64_t blocks = std::int64_t{mixing.m} * job.across;
   if (blocks == 0) return;
   with_wide_type(mixing.sorted.dtype, [&](auto type) {
     launch_kernel(reinterpret_cast<const void*>(sum_experts<decltype(type)::value>),
-                  {.blocks = blocks_for(blocks), .threads = kSumThreads}, &mixing, context);
+                  {.blocks = blocks_for(blocks), .threads = kSumThreads}, &job, context);
   });
 }
 

@@ -53,6 +53,7 @@ struct Proposer {
     offer(config, 1);
     config.share = Share::weights;
     if (problem.m > variant.tile_m) offer(config, 1);
+    if (problem.m <= variant.tile_m && variant.tile_n <= 32) return;  // too little work to hide a pair's start
     // Shared tokens cannot take the smaller box of a ragged last tile, which is slow without it.
     config.share = Share::tokens;
     if (problem.n > variant.tile_n / problem.projections() && (problem.m % variant.tile_m == 0 || problem.grouped()))

@@ -66,6 +66,17 @@ struct Launch {
            1e6;
   }
 
+  /// TMA's time for the rows of a step that straddle 32-byte sectors, which it loads several times as slowly.
+  double straddling() const {
+    constexpr double kStraddlingRow = 0.0025;
+    const auto straddles = [](const Matrix& operand) {
+      return std::max(operand.row_stride, operand.col_stride) * size_of(operand.dtype) % 32 != 0 &&
+             operand.row_stride != 0;
+    };
+    return kStraddlingRow *
+           ((straddles(problem.a) ? token_rows : 0) + (straddles(problem.weights[0].b) ? config.tile_n : 0));
+  }
+
   double wide() const {
     constexpr double kWideStart = 1.73, kPairStart = 0.395, kDrainPerColumn = 0.00606;
     constexpr double kWideStep = 0.0286, kHalvesStep = 0.0308, kWideStepPerColumn = 0.00177,
@@ -78,7 +89,7 @@ struct Launch {
                          (kWideStepPerColumn + kScalingPerColumn * scaling) * width) *
                         (1 + kPowerSlowdown * busy);
     return kWideStart + (items.cluster > 1 ? kPairStart : 0) + kDrainPerColumn * width +
-           slower(tiles * (steps * step + kWideTile + kWideTilePerColumn * width), memory());
+           slower(tiles * (steps * slower(step, straddling()) + kWideTile + kWideTilePerColumn * width), memory());
   }
 
   double skinny() const {
@@ -103,7 +114,7 @@ struct Launch {
         kStepLatency + kStepLatencyPerToken * variant.tile_m + (variant.widens() ? kWideningLatency : 0);
     const double work = slower(warpgroups * (kStepWork + (variant.widens() ? kWideningWork : 0) +
                                              (variant.scales_steps() ? kScalingPerToken * variant.tile_m : 0)),
-                               kLoadPerRow * (config.tile_n + token_rows));
+                               std::max(straddling(), kLoadPerRow * (config.tile_n + token_rows)));
     const double epilogue = kSkinnyTile + kSkinnyTilePerToken * tokens;
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + kEpilogueNotHidden * epilogue));

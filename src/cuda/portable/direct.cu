@@ -5,9 +5,11 @@
 
 #include "core/epilogue.h"
 #include "cuda/amax.cuh"
+#include "cuda/parameters.cuh"
 #include "cuda/portable/direct.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/shared_memory.cuh"
 #include "cuda/runtime.h"
 #include "cuda/widen.cuh"
 
@@ -144,7 +146,8 @@ __device__ __forceinline__ void sum_share_of_k(const Rows& rows, std::int64_t ro
 }
 
 template <class Sum>
-__global__ void __launch_bounds__(32 * kMaxWarps) direct_product(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(32 * kMaxWarps, std::is_same_v<Sum, Fp32Sum> ? 1 : 2)
+    direct_product(const __grid_constant__ Problem problem) {
   __shared__ alignas(16) WarpSums sums[kMaxWarps];
   if (problem.overlap == 0) ptx::let_next_kernel_start();
   const int width = problem.gated() ? kTile / 2 : kTile, first_col = blockIdx.x * width, batch = blockIdx.z;
@@ -158,6 +161,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) direct_product(const __grid_co
   const Place at{static_cast<int>(blockIdx.y) * kTile + token, first_col + in_tile,
                  token < rows.tokens && in_tile < width && in_tile < problem.n - first_col};
   const int count = problem.n - at.col;
+  ptx::keep(touch_parameters<2>(problem, threadIdx.x / 32 % 2), ptx::shared_address(&sums[0][0][kTile]));
   ptx::wait_for_previous_kernel();
 
   // Their reads go first, so that the whole kernel waits for memory once.
@@ -226,8 +230,7 @@ class DirectKernel final : public Kernel {
     const double from_l2 = shape.tiles * shape.row_bytes * (kTile + std::min(problem.m, kTile));
     const double time = kStart + kTurn * std::ceil(shape.row_bytes / (shape.warps * kChunksAtOnce * kChunkBytes)) +
                         std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs) + kPerTile * shape.tiles;
-    if (time < kWorthwhile || problem.m <= (problem.a.dtype == DType::fp32 ? 256 : 32))
-      found.push_back({{.kernel = name()}, time});
+    if (time < kWorthwhile || problem.m <= 32) found.push_back({{.kernel = name()}, time});
   }
 
   void launch(const Problem& problem, const Config&, const Context& context) const override {

@@ -4,14 +4,14 @@
 #include <algorithm>
 
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/quantize/run.cuh"
+#include "cuda/quantize/patch.cuh"
 #include "cuda/runtime.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {
 namespace {
 
-constexpr int kThreads = kRunsInGroup * kRunsInGroup, kWarps = kThreads / 32;
+constexpr int kThreads = 2 * kGroup, kWarps = kThreads / 32;
 
 /// One value from each tile, for each of `count` rows or columns.
 struct Partials {
@@ -27,7 +27,9 @@ struct Job {
       : cast(cast),
         down(ceil_div(cast.m, kGroup)),
         across(ceil_div(cast.k, kGroup)),
-        tiles(std::int64_t{down} * across) {
+        tiles(std::int64_t{down} * across),
+        aligned{has_aligned_runs(cast.by_rows.x, kRun), has_aligned_runs(cast.by_rows.out, kRun),
+                has_aligned_runs(cast.by_columns.out, kRun)} {
     const auto take = [&](bool needed, std::int64_t tiles_along, int count) {
       if (!needed) return Partials{};
       const Partials partials{scratch ? static_cast<float*>(scratch) + floats : nullptr, tiles_along, count};
@@ -48,199 +50,198 @@ struct Job {
   TwoWayCast cast;
   int down, across;
   std::int64_t tiles, floats = 0;
+  struct {
+    bool x, by_rows, by_columns;
+  } aligned;
   Partials row_maxima, column_maxima, tile_maxima, column_sums;
 };
 
-/// A tile, and this thread's 8 x 8 patch of it.
+/// A tile. Each thread holds a patch of it, and also stands for one line: the first 128 for a row, the rest for a
+/// column.
 template <DType In>
 class Tile {
  public:
-  __device__ Tile(const Job& job, std::int64_t index)
+  __device__ Tile(const Job& job, unsigned index)
       : job_(job),
         index_(index),
         down_(index / job.across),
-        across_(index - std::int64_t{down_} * job.across),
+        across_(index - down_ * job.across),
         rows_(job.cast.m - down_ * kGroup),
         cols_(job.cast.k - across_ * kGroup) {
     const Matrix& x = job.cast.by_rows.x;
-    const char* from = x.address({}, 0, row(patch_row()), col(patch_col()));
-#pragma unroll
-    for (int i = 0; i < kRun; ++i, from += x.row_stride * size_of(In))
-      packets_[i] = patch_row() + i < rows_ ? Packet<In, kRun>::load(from, x.col_stride, cols_ - patch_col())
-                                            : Packet<In, kRun>{};
+    const char* from = x.address({}, 0, row(high() * kRun), col(low() * kRun));
+    ptx::let_next_kernel_start();
+    ptx::wait_for_previous_kernel();
+    patch_.load(from, x, job.aligned.x, rows_ - high() * kRun, cols_ - low() * kRun);
   }
 
-  __device__ void survey() const {
-    if (job_.row_maxima.count) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const float amax = row_amax(i);
-        if (patch_col() == 0 && patch_row() + i < rows_) job_.row_maxima.at(across_, row(patch_row() + i)) = amax;
-      }
-    }
-    if (job_.column_maxima.count) {
-      const float amax = column_amax();
-      if (holds_column()) job_.column_maxima.at(down_, col(threadIdx.x)) = amax;
-    }
-    if (job_.tile_maxima.count) {
-      const float amax = block_max<kThreads>(patch_amax());
+  __device__ __forceinline__ void survey() const {
+    if (job_.computes(Scaling::tensor)) {
+      const float amax = block_max<kThreads>(patch_.amax());
       if (threadIdx.x == 0) job_.tile_maxima.at(index_, 0) = amax;
+    } else {
+      const float amax = line_amax();
+      const Partials& maxima = is_column() ? job_.column_maxima : job_.row_maxima;
+      if (maxima.count && line_is_live()) maxima.at(tile_along_line(), line()) = amax;
     }
     sum_columns();
   }
 
   template <DType Out>
-  __device__ void quantize() const {
-    const TwoWayCast& cast = job_.cast;
-    float block_scale = 0;
-    if (job_.computes(Scaling::block) || cast.amax.present) {
-      const float amax = block_max<kThreads>(patch_amax());
-      block_scale = cast.by_rows.scale_for(amax);
-      if (cast.amax.present && threadIdx.x == 0) raise_atomically(cast.amax.data, amax);
-    }
-    if (cast.by_rows.out.present) write_rows<Out>(block_scale);
-    if (cast.by_columns.out.present) write_columns<Out>(block_scale);
+  __device__ __forceinline__ void quantize() const {
+    if (job_.computes(Scaling::row) || job_.computes(Scaling::group))
+      quantize_by_lines<Out>();
+    else
+      quantize_alike<Out>();
     if (!job_.surveys()) sum_columns();
   }
 
  private:
-  __device__ static int patch_row() { return threadIdx.x / kRunsInGroup * kRun; }
-  __device__ static int patch_col() { return threadIdx.x % kRunsInGroup * kRun; }
+  __device__ static int high() { return threadIdx.x / kRunsInGroup; }
+  __device__ static int low() { return threadIdx.x % kRunsInGroup; }
   __device__ std::int64_t row(int in_tile) const { return std::int64_t{down_} * kGroup + in_tile; }
   __device__ std::int64_t col(int in_tile) const { return std::int64_t{across_} * kGroup + in_tile; }
-  /// Results for whole columns come to the first 128 threads.
-  __device__ bool holds_column() const { return static_cast<int>(threadIdx.x) < min(kGroup, cols_); }
 
-  __device__ __forceinline__ void column(int j, Run& values) const {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = decode<In>(packets_[i].bits(j));
+  __device__ static bool is_column() { return threadIdx.x >= kGroup; }
+  __device__ const Cast& own_way() const { return is_column() ? job_.cast.by_columns : job_.cast.by_rows; }
+  __device__ int line() const { return (is_column() ? across_ : down_) * kGroup + threadIdx.x % kGroup; }
+  __device__ bool line_is_live() const {
+    return static_cast<int>(threadIdx.x % kGroup) < (is_column() ? cols_ : rows_);
   }
-  __device__ __forceinline__ float own_amax(int i) const {
-    Run values;
-    packets_[i].widen(values);
-    return amax_of(values);
-  }
-  __device__ __forceinline__ float row_amax(int i) const { return group_max(own_amax(i)); }
-  __device__ __forceinline__ float patch_amax() const {
-    float amax = 0;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) amax = fmaxf(amax, own_amax(i));
-    return amax;
+  __device__ int tile_along_line() const { return is_column() ? down_ : across_; }
+  __device__ float& line_scale() const {
+    const ScaleGrid& scale = own_way().scale;
+    return scale.row({}, 0, line())[tile_along_line() * scale.col_stride];
   }
 
-  /// Reduces each of the patch's columns by `of_run`, then the patches above one another by `combine`.
-  template <class OfRun, class Combine>
-  __device__ __forceinline__ float reduce_columns(OfRun of_run, Combine combine) const {
-    __shared__ alignas(16) float of_warp[kWarps][kGroup];
-    Run own;
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) {
-      Run values;
-      column(j, values);
-      own[j] = of_run(values);
-      own[j] = combine(own[j], __shfl_xor_sync(~0U, own[j], kRunsInGroup));
-    }
-    __syncthreads();
-    if (threadIdx.x % 32 < kRunsInGroup)
-      reinterpret_cast<Packet<DType::fp32, kRun>&>(of_warp[threadIdx.x / 32][patch_col()]) =
-          Packet<DType::fp32, kRun>::of(own);
+  /// Takes a value for each row and each column of every patch, and gives the sum or the largest for this thread's
+  /// line.
+  __device__ __forceinline__ static float along_line(const Run& of_rows, const Run& of_columns, bool adds) {
+    __shared__ alignas(16) float values[2][kRunsInGroup][kGroup + 4];  // the padding spreads the stores over the banks
+    using Eight = Packet<DType::fp32, kRun>;
+    reinterpret_cast<Eight&>(values[0][low()][high() * kRun]) = Eight::of(of_rows);
+    reinterpret_cast<Eight&>(values[1][high()][low() * kRun]) = Eight::of(of_columns);
     __syncthreads();
     float total = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) total = combine(total, of_warp[warp][threadIdx.x % kGroup]);
+    for (const auto& patches : values[is_column()]) {
+      const float value = patches[threadIdx.x % kGroup];
+      total = adds ? total + value : fmaxf(total, value);
+    }
     return total;
   }
-  __device__ __forceinline__ float column_amax() const {
-    return reduce_columns([](const Run& values) { return amax_of(values); },
-                          [](float x, float y) { return fmaxf(x, y); });
+
+  __device__ __forceinline__ float line_amax() const {
+    Run of_rows, of_columns;
+    patch_.maxima(of_rows, of_columns);
+    return along_line(of_rows, of_columns, false);
   }
+
   __device__ __forceinline__ void sum_columns() const {
     if (!job_.column_sums.count) return;
-    const auto sum_of = [](const Run& v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); };
-    const float sum = reduce_columns(sum_of, [](float x, float y) { return x + y; });
-    if (holds_column()) job_.column_sums.at(down_, col(threadIdx.x)) = sum;
+    Run sums;
+    patch_.column_sums(sums);
+    __syncthreads();
+    const float sum = along_line(sums, sums, true);
+    if (is_column() && line_is_live()) job_.column_sums.at(down_, line()) = sum;
   }
 
+  /// Under one scale for the whole tile, both ways have the same bytes.
   template <DType Out>
-  __device__ __forceinline__ void write_rows(float block_scale) const {
-    const Cast& cast = job_.cast.by_rows;
-    const bool by_group = job_.computes(Scaling::group), by_block = job_.computes(Scaling::block);
-    float* scale_at = cast.scale.row({}, 0, down_ * kGroup) + across_ * cast.scale.col_stride;
-    if (by_block && threadIdx.x == 0) *scale_at = block_scale;
-    scale_at += patch_row() * cast.scale.row_stride;
-    Run scales;  // all loads first, so that their latencies overlap
+  __device__ __forceinline__ void quantize_alike() const {
+    const TwoWayCast& cast = job_.cast;
+    const ScaleGrid& given = cast.by_rows.out.present ? cast.by_rows.scale : cast.by_columns.scale;
+    const bool by_block = job_.computes(Scaling::block);
+    float scale = by_block ? 0 : given.at({}, 0, 0);
+    if (by_block || cast.amax.present) {
+      const float amax = block_max<kThreads>(patch_.amax());
+      if (cast.amax.present && threadIdx.x == 0) raise_atomically(cast.amax.data, amax);
+      if (by_block) scale = cast.by_rows.scale_for(amax);
+      if (by_block && threadIdx.x % kGroup == 0 && own_way().out.present) line_scale() = scale;
+    }
+    const Divider divider(scale);
+    Patch<Out> bytes;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const bool given = !by_group && !by_block && cast.scale.present && patch_row() + i < rows_;
-      scales[i] = given ? scale_at[i * cast.scale.row_stride] : by_block ? block_scale : cast.scale.value;
-    }
-    char* to = cast.out.address({}, 0, row(patch_row()), col(patch_col()));
-#pragma unroll
-    for (int i = 0; i < kRun; ++i, to += cast.out.row_stride) {
-      const bool live = patch_row() + i < rows_;
-      if (by_group) {
-        scales[i] = cast.scale_for(row_amax(i));
-        if (live && patch_col() == 0) scale_at[i * cast.scale.row_stride] = scales[i];
-      }
       Run values;
-      packets_[i].widen(values);
-      if (live) store_run<Out>(values, Divider(scales[i], Out), to, cast.out.col_stride, cols_ - patch_col());
+      patch_.rows[i].widen(values);
+      bytes.rows[i] = divider.quantize<Out>(values);
+    }
+    if (cast.by_rows.out.present) store_rows(bytes);
+    if (cast.by_columns.out.present) store_columns(bytes.transposed());
+  }
+
+  template <DType Out>
+  __device__ __forceinline__ void quantize_by_lines() const {
+    __shared__ alignas(16) Divider dividers[2][kRunsInGroup][kRun + 2];  // the padding spreads the loads over the banks
+    const TwoWayCast& cast = job_.cast;
+    const bool has_scale = own_way().out.present && line_is_live();
+    float scale = 1;
+    if (job_.computes(Scaling::group)) {
+      const float amax = line_amax();
+      if (has_scale) line_scale() = scale = cast.by_rows.scale_for(amax);
+    } else if (has_scale) {
+      scale = line_scale();
+    }
+    dividers[is_column()][threadIdx.x % kGroup / kRun][threadIdx.x % kRun] = Divider(scale);
+    __syncthreads();
+    Patch<Out> bytes;
+    Run values;
+    if (cast.by_rows.out.present) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        patch_.rows[i].widen(values);
+        bytes.rows[i] = Divider(dividers[0][high()][i]).quantize<Out, true>(values);
+      }
+      store_rows(bytes);
+    }
+    if (cast.by_columns.out.present) {
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        patch_.widen_column(j, values);
+        bytes.rows[j] = Divider(dividers[1][low()][j]).quantize<Out, true>(values);
+      }
+      store_columns(bytes);
     }
   }
 
-  /// The runs change hands in shared memory, so that a half warp stores a whole line.
   template <DType Out>
-  __device__ __forceinline__ void write_columns(float block_scale) const {
-    __shared__ float scales[kGroup];
-    __shared__ Packet<Out, kRun> turned[kGroup][kRunsInGroup];  // swizzled by the column's run
-    const Cast& cast = job_.cast.by_columns;
-    const bool by_group = job_.computes(Scaling::group), by_block = job_.computes(Scaling::block);
-    float scale = by_group ? cast.scale_for(column_amax()) : by_block ? block_scale : cast.scale.value;
-    if (holds_column() && cast.scale.present) {
-      float* scale_at = cast.scale.row({}, 0, col(threadIdx.x)) + down_ * cast.scale.col_stride;
-      if (!by_group && !by_block)
-        scale = *scale_at;
-      else if (by_group || threadIdx.x == 0)
-        *scale_at = scale;
-    }
-    if (threadIdx.x < kGroup) scales[threadIdx.x] = scale;
-    __syncthreads();
-    const int high = threadIdx.x / kRunsInGroup, low = threadIdx.x % kRunsInGroup;
+  __device__ __forceinline__ void store_rows(const Patch<Out>& bytes) const {
+    const Matrix& out = job_.cast.by_rows.out;
+    bytes.store(out.data + row(high() * kRun) * out.row_stride + col(low() * kRun) * out.col_stride, out,
+                job_.aligned.by_rows, rows_ - high() * kRun, cols_ - low() * kRun);
+  }
+
+  /// The patches change hands in shared memory, so that a half warp stores a whole line.
+  template <DType Out>
+  __device__ __forceinline__ void store_columns(Patch<Out> bytes) const {
+    __shared__ Packet<Out, kRun> turned[kRunsInGroup][kRun][kRunsInGroup];  // swizzled by the first index
 #pragma unroll
-    for (int j = 0; j < kRun; ++j) {
-      Run values;
-      column(j, values);
-      turned[patch_col() + j][high ^ low] = quantize_run<Out>(values, Divider(scales[patch_col() + j], Out));
-    }
+    for (int j = 0; j < kRun; ++j) turned[low()][j][high() ^ low()] = bytes.rows[j];
     __syncthreads();
-    char* to = cast.out.address({}, 0, col(high * kRun), row(low * kRun));
 #pragma unroll
-    for (int j = 0; j < kRun; ++j, to += cast.out.row_stride)
-      if (high * kRun + j < cols_)
-        turned[high * kRun + j][high ^ low].store(to, cast.out.col_stride, rows_ - low * kRun);
+    for (int j = 0; j < kRun; ++j) bytes.rows[j] = turned[high()][j][high() ^ low()];
+    const Matrix& out = job_.cast.by_columns.out;
+    bytes.store(out.data + col(high() * kRun) * out.row_stride + row(low() * kRun) * out.col_stride, out,
+                job_.aligned.by_columns, cols_ - high() * kRun, rows_ - low() * kRun);
   }
 
   const Job& job_;
-  std::int64_t index_;
+  unsigned index_;
   int down_, across_, rows_, cols_;  // the last two count up to the matrix's edge
-  Packet<In, kRun> packets_[kRun];
+  Patch<In> patch_;
 };
 
 template <DType In>
 __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 4) survey_tiles(const __grid_constant__ Job job) {
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  for (std::int64_t index = blockIdx.x; index < job.tiles; index += gridDim.x) Tile<In>(job, index).survey();
+  Tile<In>(job, blockIdx.x).survey();
 }
 
 /// Backwards, since the end of x is what the survey, or the kernel that wrote x, left in L2.
 template <DType In, DType Out>
 __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
     quantize_both_ways(const __grid_constant__ Job job) {
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  for (std::int64_t index = job.tiles - 1 - blockIdx.x; index >= 0; index -= gridDim.x)
-    Tile<In>(job, index).template quantize<Out>();
+  Tile<In>(job, gridDim.x - 1 - blockIdx.x).template quantize<Out>();
 }
 
 /// Combines the partial values of 32 rows or columns in a fixed order, and calls `finish(index, total)`.

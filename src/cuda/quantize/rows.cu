@@ -48,7 +48,8 @@ class AnySpan {
       Packet<decltype(type)::value, kRun> packets[kHeldRuns]{};
 #pragma unroll
       for (int run = 0; run < kHeldRuns; ++run)
-        if (span_.count(run) > 0) packets[run] = packets->load(at(run), matrix_.col_stride, span_.count(run));
+        if (span_.count(run) > 0)
+          packets[run] = load_run<decltype(type)::value, kRun>(at(run), matrix_.col_stride, span_.count(run));
       combine_runs(held, packets, span_, combine);
     });
   }
@@ -59,7 +60,7 @@ class AnySpan {
 #pragma unroll
       for (int run = 0; run < kHeldRuns && span_.count(run) > 0; ++run) {
         const auto packet = Packet<decltype(type)::value, kRun>::of(held[run]);
-        packet.store(at(run), matrix_.col_stride, span_.count(run));
+        store_run(packet, at(run), matrix_.col_stride, span_.count(run));
         packet.widen(held[run]);
       }
     });
@@ -142,6 +143,8 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
     char* out = cast.out.address(cast.batch, batch, row);
     float* scales = cast.scale.row(cast.batch, batch, row);
     if (index != blockIdx.x) __syncthreads();
+    if (Usual && !cast.batch.rank && index + gridDim.x < cast.m && threadIdx.x * 64 < cast.k)
+      ptx::prefetch_to_l2(x + 2 * (gridDim.x * cast.x.row_stride + threadIdx.x * 64));
     ptx::wait_for_previous_kernel();
 
     // The weight comes before the division by the RMS, so that one reduction gives the RMS and the amax.
@@ -177,11 +180,11 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
       }
       const auto store = [&](auto type) {
         constexpr DType kOut = decltype(type)::value;
-        Divider divider(scale, kOut);
+        Divider divider(scale);
 #pragma unroll
         for (int run = 0; run < kHeldRuns; ++run) {
           if (!span.live(run)) break;
-          const int count = Usual && span.count(run) > 0 ? kRun : span.count(run);
+          const int count = span.count(run);
 #pragma unroll
           for (float& value : held[run]) value *= inverse_rms;
           if (!by_row && cast.scale.present) {
@@ -192,10 +195,13 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
             } else if (count > 0) {
               scale = *own;
             }
-            divider = Divider(scale, kOut);
+            divider = Divider(scale);
           }
-          store_run<kOut>(held[run], divider, out + span.col(run) * cast.out.col_stride * size_of(kOut),
-                          cast.out.col_stride, count);
+          const auto packet = divider.quantize<kOut, Usual>(held[run]);
+          if constexpr (!Usual)
+            store_run(packet, out + span.col(run) * cast.out.col_stride * size_of(kOut), cast.out.col_stride, count);
+          else if (count > 0)
+            reinterpret_cast<Packet<kOut, kRun>*>(out)[run * blockDim.x + threadIdx.x] = packet;
         }
       };
       if constexpr (Usual) {
@@ -211,14 +217,11 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
 
 bool is_usual(const Cast& cast) {
   const auto whole_runs = [](const Matrix& matrix) {
-    const auto aligned = [](std::int64_t stride) { return stride % kRun == 0; };
-    return !matrix.present || (matrix.dtype == DType::bf16 && matrix.col_stride == 1 && aligned(matrix.row_stride) &&
-                               reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
-                               std::all_of(matrix.batch_strides, matrix.batch_strides + kMaxBatchRank, aligned));
+    return !matrix.present || (matrix.dtype == DType::bf16 && has_aligned_runs(matrix, kRun));
   };
   return cast.computes_scale && cast.scaling == Scaling::row && cast.out.dtype == DType::e4m3 && cast.k % kRun == 0 &&
-         cast.k <= kMaxThreads * kHeldRuns * kRun && whole_runs(cast.x) && whole_runs(cast.residual) &&
-         whole_runs(cast.norm_weight);
+         cast.amax_limit == INFINITY && has_aligned_runs(cast.out, kRun) && cast.k <= kMaxThreads * kHeldRuns * kRun &&
+         whole_runs(cast.x) && whole_runs(cast.residual) && whole_runs(cast.norm_weight);
 }
 
 }  // namespace
@@ -230,8 +233,10 @@ void quantize_rows(const Cast& cast, const Context& context) {
   const int threads = std::clamp(round_up(ceil_div(cast.k, kRun * runs_each), 32), 32, kMaxThreads);
   constexpr void (*kKernels[2][2])(Cast){{quantize_by_rows<false, false>, quantize_by_rows<false, true>},
                                          {quantize_by_rows<true, false>, quantize_by_rows<true, true>}};
+  // Blocks of one warp end faster than they can be started, so those that fit at once take turns through the rows.
+  const std::int64_t blocks = threads > 32 ? rows : std::min<std::int64_t>(rows, 32 * context.device.multiprocessors);
   launch_kernel(reinterpret_cast<const void*>(kKernels[cast.norm_weight.present][is_usual(cast)]),
-                {.blocks = blocks_for(rows), .threads = threads}, &cast, context);
+                {.blocks = blocks_for(blocks), .threads = threads}, &cast, context);
 }
 
 }  // namespace gemm8::detail::cuda

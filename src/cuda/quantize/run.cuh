@@ -4,6 +4,7 @@
 #include "core/packet.h"
 #include "core/problem.h"
 #include "cuda/amax.cuh"
+#include "cuda/odd_runs.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace gemm8::detail::cuda {
@@ -31,58 +32,46 @@ __device__ __forceinline__ float group_max(float magnitude) {
 }
 
 /// Correctly rounded division by one scale, at three operations an element.
-class Divider {
+class alignas(8) Divider {
  public:
-  __device__ Divider(float scale, DType format)
-      : scale_(scale),
-        reciprocal_(reciprocal(scale)),
-        limit_(2 * largest(format) * scale),
-        ordinary_(format != DType::fp32 && scale >= 0x1p-60F && scale <= 0x1p60F) {}
+  Divider() = default;
+  __device__ explicit Divider(float scale) : scale_(scale), reciprocal_(0) {
+    // Within this range, no step below overflows or underflows where it would matter.
+    if (!(scale >= 0x1p-60F && scale <= 0x1p60F)) return;
+    const float estimate = ptx::reciprocal_approx(scale);
+    reciprocal_ = fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
+  }
 
-  __device__ __forceinline__ void divide(const Run& values, Run& quotients) const {
-    if (ordinary_) {
+  /// values / scale. `Bounded` promises that the scale was computed from these values, so that no finite quotient is
+  /// huge. An fp32 `Out` keeps a norm for a later pass.
+  template <DType Out, bool Bounded = false>
+  __device__ __forceinline__ Packet<Out, kRun> quantize(const Run& values) const {
+    static_assert(!Bounded || is_fp8(Out), "int8 saturates an infinity, which the quick way turns into NaN");
+    Run quotients;
+    float top = 0;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        // The remainder is exact and corrects the estimate, as in the compiler's own division. The clamp, which only
-        // touches what saturates anyway, and the scale's range keep both steps from overflow and underflow.
-        const float value = fabsf(values[i]) > limit_ ? copysignf(limit_, values[i]) : values[i];
-        const float estimate = __fmul_rn(value, reciprocal_);
-        quotients[i] = fmaf(-fmaf(estimate, scale_, -value), reciprocal_, estimate);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) quotients[i] = divide_slowly(values[i], scale_);
+    for (int i = 0; i < kRun; ++i) {
+      // The remainder is exact and corrects the estimate, as in the compiler's own division.
+      const float estimate = __fmul_rn(values[i], reciprocal_);
+      quotients[i] = fmaf(-fmaf(estimate, scale_, -values[i]), reciprocal_, estimate);
+      if (!Bounded) top = fmaxf(top, fabsf(estimate));
     }
+    if (Out == DType::fp32 || reciprocal_ == 0 || top > 0x1p60F)
+      return quantize_slowly<Out>(Packet<DType::fp32, kRun>::of(values), scale_);
+    return Packet<Out, kRun>::of(quotients);
   }
 
  private:
-  __device__ static float reciprocal(float scale) {
-    const float estimate = ptx::reciprocal_approx(scale);
-    return fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
-  }
-  __device__ __noinline__ static float divide_slowly(float value, float scale) { return value / scale; }
-
-  float scale_, reciprocal_, limit_;
-  bool ordinary_;
-};
-
-/// values / scale. An fp32 `Out` keeps a norm for a later pass.
-template <DType Out>
-__device__ __forceinline__ Packet<Out, kRun> quantize_run(const Run& values, const Divider& divider) {
-  Run quotients;
-  divider.divide(values, quotients);
-  if constexpr (is_fp8(Out)) {
+  template <DType Out>
+  __device__ __noinline__ static Packet<Out, kRun> quantize_slowly(Packet<DType::fp32, kRun> packet, float scale) {
+    Run values;
+    packet.widen(values);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) quotients[i] = keep_non_finite(quotients[i], values[i]);
+    for (float& value : values) value = is_fp8(Out) ? keep_non_finite(value / scale, value) : value / scale;
+    return Packet<Out, kRun>::of(values);
   }
-  return Packet<Out, kRun>::of(quotients);
-}
 
-/// Stores the first `count` of them.
-template <DType Out>
-__device__ __forceinline__ void store_run(const Run& values, const Divider& divider, char* to, std::int64_t stride,
-                                          int count) {
-  quantize_run<Out>(values, divider).store(to, stride, count);
-}
+  float scale_, reciprocal_;  // a reciprocal of 0 asks for the slow way
+};
 
 }  // namespace gemm8::detail::cuda

@@ -1,4 +1,5 @@
-// Quantisation by 128 x 128 tiles. A half warp holds a group, and a block a whole tile, in registers: x is read once.
+// Quantisation by 128 x 128 tiles, for any types, batch and scales. A half warp holds a group, and a block a whole
+// tile, in registers: x is read once.
 #include <algorithm>
 
 #include "cuda/ptx/dependent_launch.cuh"
@@ -43,8 +44,8 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
     const char* from = cast.x.address(cast.batch, batch, row, col);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass, from += kRowsAtOnce * cast.x.row_stride * size_of(In))
-      packets[pass] = pass * kRowsAtOnce + down < rows ? Packet<In, kRun>::load(from, cast.x.col_stride, count)
-                                                       : Packet<In, kRun>{};
+      packets[pass] =
+          pass * kRowsAtOnce + down < rows ? load_run<In, kRun>(from, cast.x.col_stride, count) : Packet<In, kRun>{};
 
     float* scales = cast.scale.row(cast.batch, batch, first_row) + group * cast.scale.col_stride;
     float scale = cast.scale.value;
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
     scales += down * cast.scale.row_stride;
     with_8_bit_type(cast.out.dtype, [&](auto type) {
       constexpr DType kOut = decltype(type)::value;
-      Divider divider(scale, kOut);
+      Divider divider(scale);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass * kRowsAtOnce >= rows) break;
@@ -84,8 +85,8 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
         } else if (given_by_row && live) {
           scale = *scales;
         }
-        if (by_group || given_by_row) divider = Divider(scale, kOut);
-        if (live) store_run<kOut>(values, divider, to, cast.out.col_stride, count);
+        if (by_group || given_by_row) divider = Divider(scale);
+        if (live) store_run(divider.quantize<kOut>(values), to, cast.out.col_stride, count);
         to += kRowsAtOnce * cast.out.row_stride;
         scales += kRowsAtOnce * cast.scale.row_stride;
       }
