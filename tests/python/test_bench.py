@@ -16,6 +16,7 @@ import gemm8
 from gemm8 import _core, _inspect
 from gemm8._bench import command, data, products, sweep, timing, torch_fp8
 from gemm8._bench.contest import Result, Times
+from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
 from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer
@@ -41,6 +42,8 @@ def shrink(case):
             p = case.product
             small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
             return dataclasses.replace(case, product=small)
+        case CpuCase():
+            return dataclasses.replace(case, m=min(case.m, 20), n=256, k=384)
         case QuantizeCase():
             return dataclasses.replace(case, rows=200, columns=384)
         case TrainingCase():
@@ -183,7 +186,7 @@ def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
     products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
     others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2, "drop-ins": 71}
-    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4}
+    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):
@@ -236,6 +239,42 @@ class TestSuites:
         assert summaries == ["default", "constant_b", "default, kernel between", "constant_b, kernel between"]
         assert "\n1x256x384 " in output
 
+    def test_the_cpu_suite_stays_on_the_cpu_and_says_what_ran(self, capsys, device):
+        status, output = bench(capsys, device, "cpu")
+        processor = torch.cpu.get_capabilities()["cpu_name"]
+        assert status == 0
+        assert f"{processor}, microkernel cpu_" in output.splitlines()[0]
+        assert f", {torch.get_num_threads()} threads, " in output.splitlines()[0]
+        assert all(" cpu_" in line for line in output.splitlines() if "x256x384 " in line and "mean" not in line)
+        summaries = [line.split(":")[0] for line in output.splitlines() if "geometric mean" in line]
+        assert summaries == ["e4m3*e4m3", "int8*int8", "bf16*int8", "bf16*e4m3"] * 3 + ["default"]
+
+    @ON_CPU
+    def test_the_cpu_suite_needs_no_gpu_and_checks_each_type(self, capsys, monkeypatch, device):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        spoil_products(monkeypatch, lambda a, options: a.shape[0] > 1 and a.data.dtype == torch.int8)
+        assert command.main(parse("cpu", "--rounds", "1")) == 1
+        assert "FAILED 20x256x384: int8*int8 is 1 off float64" in capsys.readouterr().out
+
+    @ON_CPU
+    def test_each_call_of_the_cpu_suite_takes_another_copy(self, monkeypatch, device):
+        contest, addresses = CpuCase(20, 256, 384).contest(device), []
+        monkeypatch.setattr(gemm8, "scaled_mm", lambda a, b: addresses.append(b.data.data_ptr()))
+        for variant in ["e4m3*e4m3", "bf16*e4m3"] * 3:
+            contest.ours[variant].call(0)
+        assert len(set(addresses)) == math.ceil(data.ROTATION_BYTES / (256 * 384)) == 3
+        assert addresses[:3] == addresses[3:]
+
+    @ON_CPU
+    @pytest.mark.parametrize(
+        ("m", "bf16_us", "types"),
+        [(20, 9, ["fp32"]), (20, 1.5, ["bf16", "fp32"]), (20, 0.2, ["bf16"]), (1, 9, ["bf16", "fp32"])],
+    )
+    def test_only_a_hopeless_type_of_the_cpu_peer_is_left_out(self, monkeypatch, device, m, bf16_us, types):
+        monkeypatch.setattr(timing, "compare", lambda *_, **__: {"bf16": bf16_us, "fp32": 1})
+        peers = CpuCase(m, 256, 384).contest(device).peers()
+        assert {name.removesuffix(", swapped") for name in peers} == {f"PyTorch {name}" for name in types}
+
     @pytest.mark.usefixtures("tuning_folder")
     def test_a_tuned_plan_has_a_column_of_its_own(self, capsys, monkeypatch, device):
         operands = SUITES["large"][0].cases[0].product.operands(device)
@@ -285,7 +324,7 @@ def test_a_refused_peer_is_reported_and_gemm8_is_still_timed(capsys, monkeypatch
 
 def test_says_when_a_gpu_is_needed(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert command.main(parse("decode", "host")) == 2
+    assert command.main(parse("decode", "cpu", "host")) == 2
     output = capsys.readouterr()
     assert output.out == ""
     assert "an NVIDIA GPU is needed for decode, host" in output.err

@@ -11,10 +11,11 @@ from tqdm import tqdm
 from gemm8._bench import tables, timing
 from gemm8._bench.contest import measure
 from gemm8._bench.report import Report, environment
-from gemm8._bench.suites import SUITES
+from gemm8._bench.suites import CPU_SUITE, SUITES
 
 # The twin adds half to a shape's time, so only some have one. 7 shares no factor with any suite's token counts.
 _SHAPES_PER_TWIN = 7
+_CPU = torch.device("cpu")
 
 
 def positive_integer(text: str) -> int:
@@ -29,7 +30,7 @@ def find_gpu(command: str, suites: Sequence[str]) -> torch.device | None:
         return torch.device("cuda", torch.cuda.current_device())
     print(
         f"{command}: an NVIDIA GPU is needed for {', '.join(suites)}, but PyTorch finds none. "
-        "`gemm8 info` says why, and `gemm8 demo` measures the CPU.",
+        "`gemm8 info` says why, and `gemm8 bench cpu` measures the CPU.",
         file=sys.stderr,
     )
     return None
@@ -48,15 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """The exit status: 1 if a shape failed, 2 if there is no GPU."""
-    device = find_gpu("gemm8 bench", args.suites)
+    """The exit status: 1 if a shape failed, 2 if a suite needs a GPU and there is none."""
+    gpu_suites = [suite for suite in args.suites if suite != CPU_SUITE]
+    device = find_gpu("gemm8 bench", gpu_suites) if gpu_suites else _CPU
     return 2 if device is None else run(args, device)
 
 
 def run(args: argparse.Namespace, device: torch.device) -> int:
     setting = environment(device)
     if not args.json:
-        print(setting["hardware"]["device"], *(" ".join(item) for item in setting["versions"].items()), sep=", ")
+        hardware = setting["hardware"]
+        names = [hardware["device"]] if device != _CPU else []
+        if device == _CPU or CPU_SUITE in args.suites:
+            names += [hardware["processor"], hardware["cpu"], f"{hardware['threads']} threads"]
+        print(*names, *(" ".join(item) for item in setting["versions"].items()), sep=", ")
     reports = []
     for report in _reports(args.suites, device, args.rounds):
         reports.append(report)
@@ -70,8 +76,9 @@ def run(args: argparse.Namespace, device: torch.device) -> int:
 def _reports(suites: Sequence[str], device: torch.device, rounds: int) -> Iterator[Report]:
     torch.manual_seed(0)
     for suite in suites:
+        where = _CPU if suite == CPU_SUITE else device
         for table in SUITES[suite]:
             cases = enumerate(tqdm(table.cases, desc=suite, unit="shape", leave=False))
             with tables.default_plans():
-                results = [measure(case, device, rounds=rounds, twin=i % _SHAPES_PER_TWIN == 0) for i, case in cases]
+                results = [measure(case, where, rounds=rounds, twin=i % _SHAPES_PER_TWIN == 0) for i, case in cases]
             yield Report(suite, table, results)

@@ -15,11 +15,12 @@ from gemm8._bench.contest import Result, Times
 from gemm8._bench.suites import Table
 
 
-def environment(device: torch.device) -> dict[str, dict[str, str]]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+def environment(device: torch.device) -> dict[str, dict[str, Any]]:
+    processor = torch.cpu.get_capabilities()["cpu_name"]
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
     backends = {backend.name: backend.detail for backend in _inspect.backends() if backend.available}
     return {
-        "hardware": {"device": name, **backends},
+        "hardware": {"device": name, "processor": processor, "threads": torch.get_num_threads(), **backends},
         "versions": {"gemm8": gemm8.__version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }
 
@@ -102,7 +103,9 @@ class Report:
             times = result.variants.get(variant)
             if times is None:
                 return "-"
-            return f"{times.gemm8_us:8.2f} {_number(times.peer_us):>8} {_number(self._ratio(times), 3):>6}"
+            decimals = 2 if max(times.gemm8_us, times.peer_us or 0) < 1e5 else 0  # to fit the column
+            ours, peer = _number(times.gemm8_us, decimals), _number(times.peer_us, decimals)
+            return f"{ours:>8} {peer:>8} {_number(self._ratio(times), 3):>6}"
 
         columns = [["", "shape", *(result.shape for result in self.results)]]
         columns += [

@@ -8,6 +8,7 @@ import torch
 
 from gemm8._bench import drop_ins
 from gemm8._bench.contest import Case
+from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
@@ -103,6 +104,20 @@ _DROP_INS = [
     _drop_in("DeepGEMM, against cuBLASLt", drop_ins.DEEP_GEMM, _grid(_DEEPSEEK[:1], _SERVED_TOKENS, block_scales=True)),
 ]
 
+_CPU = [
+    *(
+        Table(f"M {m}, against the faster of PyTorch's bf16 and fp32", [CpuCase(m, n, k) for n, k in _LLAMA_8B])
+        for m in (1, 512)
+    ),
+    Table("M 1, against summing as many bytes as the weight has", [CpuStreamCase(1, n, k) for n, k in _LLAMA_8B]),
+    Table(
+        "linear with its quantisation, a bias and GELU, over the bare product",
+        [CpuLinearCase(m, 4096, 4096, type_name) for m in (1, 512) for type_name in ("e4m3", "int8")],
+        overhead=True,
+    ),
+]
+
+CPU_SUITE = "cpu"  # runs on the CPU even where there is a GPU
 SUITES: dict[str, Sequence[Table]] = {
     "decode": [
         Table("MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)])
@@ -111,6 +126,7 @@ SUITES: dict[str, Sequence[Table]] = {
     "large": [Table("MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))])],
     "block": [Table("MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK])],
     "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
+    CPU_SUITE: _CPU,
     "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
     "batched": [Table("batch x MxNxK, against cuBLASLt's strided batch", [ProductCase(p) for p in _BATCHED])],
     "weight-only": [Table("MxNxK, against bf16 torch.mm", [ProductCase(p, torch_mm) for p in _WEIGHT_ONLY])],
