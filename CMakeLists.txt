@@ -54,8 +54,12 @@ target_link_options(gemm8 PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefine
 set_source_files_properties(src/plan/plan.cpp PROPERTIES COMPILE_DEFINITIONS GEMM8_VERSION="${PROJECT_VERSION}")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(gemm8 PRIVATE src/cpu/avx2.cpp)
+  target_sources(gemm8 PRIVATE src/cpu/avx2.cpp src/cpu/avx512.cpp)
   set_source_files_properties(src/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-ffp-contract=fast")
+  set_source_files_properties(src/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512bw;-mavx512vl;-mfma;-ffp-contract=fast")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(gemm8 PRIVATE src/cpu/neon.cpp)
+  set_source_files_properties(src/cpu/neon.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast")
 endif()
 
 if(GEMM8_CUDA)

@@ -2,6 +2,7 @@
 // its run-time branch is paid once for all of them.
 #pragma once
 
+#include "core/elementary.h"
 #include "core/packet.h"
 #include "core/problem.h"
 
@@ -40,11 +41,11 @@ GEMM8_INLINE void activate(float (&values)[N], Activation activation) {
 #endif
   } else if (activation == Activation::gelu) {
     GEMM8_UNROLL
-    for (float& x : values) x = 0.5F * x * erfcf(-0.70710678F * x);
+    for (float& x : values) x = 0.5F * x * complementary_erf(-0.70710678F * x);
   } else {
     // 1 + tanh(u) is 2 / (1 + exp(-2u)), which does not cancel in the negative tail.
     GEMM8_UNROLL
-    for (float& x : values) x = x / (1 + expf(silu ? -x : -x * (1.59576912F + 0.07135482F * x * x)));
+    for (float& x : values) x = x / (1 + exponential(silu ? -x : -x * (1.59576912F + 0.07135482F * x * x)));
   }
 }
 
@@ -201,13 +202,13 @@ struct ColumnTerms {
 
   /// Takes one token's sums through the activation, and leaves the result in sums[0]. sums[1] is the up projection's.
   GEMM8_INLINE void finish(const Problem& problem, float (&sums)[2][N], float token_scale, int batch_index, Place at,
-                           int count) const {
+                           int count, void (*activate_run)(float (&)[N], Activation) = activate<false, N>) const {
     GEMM8_UNROLL
     for (int i = 0; i < N; ++i) sums[0][i] = sums[0][i] * token_scale * scales[0][i];
     if (problem.stops_before_bias()) stop_before_bias(problem, sums[0], batch_index, at.row, at.col, count);
     GEMM8_UNROLL
     for (int i = 0; i < N; ++i) sums[0][i] += biases[0][i];
-    activate<false>(sums[0], problem.activation);
+    activate_run(sums[0], problem.activation);
     if (!problem.gated()) return;
     GEMM8_UNROLL
     for (int i = 0; i < N; ++i) sums[0][i] *= sums[1][i] * token_scale * scales[1][i] + biases[1][i];

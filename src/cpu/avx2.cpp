@@ -8,28 +8,19 @@ namespace {
 
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
+  using Halves = std::uint16_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   template <DType Type>
-  static constexpr float kUnit = Type == DType::e4m3 ? 256 : 1;  // the two formats' exponent biases differ by 8
+  static constexpr float kUnit = kUnitThroughHalves<Type>;
 
   static __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
-  static void from_halves(__m256i halves, Vector (&pair)[2]) {
-    pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
-  }
-
   template <DType Type>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {
-    if constexpr (Type == DType::e4m3) {
-      const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(from)), 7);
-      const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(static_cast<short>(0xBF80)));
-      // Only NaN, all ones, carries into fp16's top exponent bit, and with that bit it is NaN there too.
-      const __m256i carry =
-          _mm256_and_si256(_mm256_add_epi16(halves, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
-      from_halves(_mm256_or_si256(halves, carry), pair);
-    } else if constexpr (Type == DType::e5m2) {
-      from_halves(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_16_bytes(from)), 8), pair);
+    if constexpr (is_fp8(Type)) {
+      const auto halves = __m256i(as_halves<Type, Avx2>(Halves(_mm256_cvtepi8_epi16(load_16_bytes(from)))));
+      pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+      pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     } else {
       for (int half = 0; half < 2; ++half, from += kLanes) {
         if constexpr (Type == DType::int8)

@@ -133,7 +133,7 @@ class Worker {
 
   void write_tile() {
     constexpr int kRun = kGroup;
-    const Destination destination(problem_, batch_index_);
+    const float out_scale = problem_.out_scale.at(problem_.batch, 0, 0);
     for (int col = 0; col < cols_; col += kRun) {
       const int count = std::min(kRun, cols_ - col);
       ColumnTerms<kRun> terms{};
@@ -148,14 +148,28 @@ class Worker {
           for (int i = 0; i < kRun; ++i) values[side][i] = static_cast<float>(sums[places[i]]);
         }
         terms.finish(problem_, values, epilogue_scale(problem_, problem_.scale_a, batch_index_, at.row), batch_index_,
-                     at, count);
-        destination.complete(values[0], at.row, at.col, count, amax_);
-        destination.store(values[0], at.row, at.col, count,
-                          problem_.out_group_scales.present
-                              ? settle_group_scale(problem_, amax_of_first(values[0], count), batch_index_, at)
-                              : destination.inverse_scale);
+                     at, count, kernel_.activate);
+        write_run(values[0], at, count, out_scale);
       }
     }
+  }
+
+  void write_run(float (&values)[kGroup], Place at, int count, float out_scale) {
+    const auto part_of = [&](const Matrix& matrix) {
+      return Row(matrix, problem_.batch, batch_index_, at.row, count, at.col);
+    };
+    if (problem_.addend.present) {
+      float addend[kGroup];
+      part_of(problem_.addend).read(0, addend);
+      for (int i = 0; i < kGroup; ++i) values[i] += addend[i];
+    }
+    if (problem_.amax.present || problem_.out_group_scales.present) {
+      std::fill(values + count, values + kGroup, 0.F);
+      const float amax = kernel_.amax(values);
+      amax_ = std::max(amax_, amax);
+      if (problem_.out_group_scales.present) out_scale = 1 / settle_group_scale(problem_, amax, batch_index_, at);
+    }
+    part_of(problem_.out).write(0, values, out_scale);
   }
 
   const Problem& problem_;

@@ -25,11 +25,14 @@ struct Microkernel {
   float (*amax)(const float* values);
   /// to = values / scale for a group, rounded to `dtype`.
   void (*narrow)(const float* values, float scale, DType dtype, void* to);
+  void (*activate)(float (&values)[kGroup], Activation activation);
 };
 
-extern const Microkernel kPortable, kAvx2;
+extern const Microkernel kPortable, kAvx2, kAvx512, kNeon;
 
 /// Those that this processor can run, the fastest first.
 const std::vector<const Microkernel*>& microkernels();
+/// The one that everything but a product uses: the fastest, unless a test has asked for another.
+const Microkernel& usual_microkernel();
 
 }  // namespace gemm8::detail::cpu

@@ -9,6 +9,17 @@
 
 namespace gemm8::detail::cpu {
 
+/// FP8 values, each sign-extended to 16 bits, as fp16 values that are `kUnitThroughHalves` times too small.
+template <DType Type, class Isa>
+typename Isa::Halves as_halves(typename Isa::Halves extended) {
+  if constexpr (Type == DType::e5m2) return extended << 8;
+  const auto halves = extended << 7 & 0xBF80;
+  // Only NaN, all ones, carries into fp16's top exponent bit, and with that bit it is NaN there too.
+  return halves | ((halves + 0x80) & 0x4000);
+}
+template <DType Type>
+constexpr float kUnitThroughHalves = Type == DType::e4m3 ? 256 : 1;  // the two formats' exponent biases differ by 8
+
 template <class Isa>
 struct Loops {
   using Vector = typename Isa::Vector;
@@ -110,7 +121,11 @@ struct Loops {
     });
   }
 
-  static constexpr Microkernel named(const char* name) { return {name, kPair, widen, multiply, dot, amax, narrow}; }
+  static void activate_group(float (&values)[kGroup], Activation activation) { activate<false>(values, activation); }
+
+  static constexpr Microkernel named(const char* name) {
+    return {name, kPair, widen, multiply, dot, amax, narrow, activate_group};
+  }
 };
 
 }  // namespace gemm8::detail::cpu

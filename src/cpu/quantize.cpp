@@ -47,7 +47,7 @@ class Source {
     for (int group = first_group; group < end_group; ++group) {
       Group values;
       read(group, values);
-      top = std::max(top, microkernels().front()->amax(values));
+      top = std::max(top, usual_microkernel().amax(values));
     }
     return top;
   }
@@ -136,7 +136,7 @@ void launch(const Cast& cast, const Context& context) {
       source.read(group, values);
       if (computes(Scaling::group))
         cast.scale.row(cast.batch, batch_index, row)[group * cast.scale.col_stride] =
-            cast.scale_for(microkernels().front()->amax(values));
+            cast.scale_for(usual_microkernel().amax(values));
       out.write(group, values, cast.scale.at(cast.batch, batch_index, row, group));
     }
   });

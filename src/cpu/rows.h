@@ -31,8 +31,8 @@ inline const void* as_groups(const Matrix& matrix, const char* start, int count,
 /// One row of a matrix, a group at a time.
 class Row {
  public:
-  Row(const Matrix& matrix, const Batch& batch, int batch_index, int row, int length)
-      : matrix_(matrix), start_(matrix.address(batch, batch_index, row)), length_(length) {}
+  Row(const Matrix& matrix, const Batch& batch, int batch_index, int row, int length, int first_col = 0)
+      : matrix_(matrix), start_(matrix.address(batch, batch_index, row, first_col)), length_(length) {}
 
   int count(int group) const { return std::min(kGroup, length_ - group * kGroup); }
 
@@ -51,7 +51,7 @@ class Row {
  private:
   char* at(int group) const { return start_ + matrix_.col_stride * group * kGroup * size_of(matrix_.dtype); }
 
-  const Microkernel& kernel_ = *microkernels().front();
+  const Microkernel& kernel_ = usual_microkernel();
   const Matrix& matrix_;
   char* start_;
   int length_;

@@ -11,6 +11,7 @@ namespace gemm8::detail {
 namespace cpu {
 const DeviceInfo& device_info();
 BackendStatus status();
+void prefer_microkernel(std::string_view prefix);
 void add_kernels(KernelTable& table);
 void launch(const Cast& cast, const Context& context);
 void launch(const TwoWayCast& cast, const Context& context);

@@ -78,6 +78,7 @@ void invalidate_choices() { ++generation; }
 void restrict_kernels(const std::string& prefix) {
   const std::lock_guard lock(restriction_mutex);
   restriction = prefix;
+  cpu::prefer_microkernel(prefix);
   invalidate_choices();
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/fold.h"
 #include "core/text.h"
+#include "plan/direct.h"
 #include "plan/inspect.h"
 
 namespace gemm8::detail {
@@ -37,14 +38,6 @@ bool reads_row_major(const Problem& problem) {
          !why_unreadable(turned, problem.k, problem.n);
 }
 
-/// Small enough for `direct`, which widens FP8 itself, to beat a launch that widens `a` and a Hopper kernel.
-bool is_small(const Problem& problem) {
-  constexpr double kTokenTile = 16, kBytes = 8e6;
-  const double weights = 1.0 * problem.batch.count * problem.n * problem.projections() * problem.k;
-  return weights * std::ceil(problem.m / kTokenTile) <= kBytes && problem.batch.count <= 1024 && problem.m <= 1024 &&
-         !problem.scales_vary_along_k() && !problem.out_group_scales.present && !problem.grouped();
-}
-
 const char* why_repack_a(const Problem& problem) {
   Problem as_given = problem, packed = problem;
   WorkspaceLayout unused;
@@ -55,6 +48,15 @@ const char* why_repack_a(const Problem& problem) {
     if (const char* reason = why_unreadable(as_given.a, as_given.m, problem.k)) return reason;
   // Otherwise each batch entry would read all the weights again, and might get other bits than the contiguous tensor.
   return packed.m > as_given.m ? "its batch axes do not continue its rows" : nullptr;
+}
+
+/// Whether `direct`, which widens FP8 itself, beats a launch that widens `a` and then a Hopper kernel.
+bool suits_direct(Problem problem) {
+  constexpr double kTokenTile = 16, kBytes = 8e6;
+  if (why_repack_a(problem)) return false;
+  fold(problem);
+  return !why_not_direct(problem) &&
+         std::ceil(problem.m / kTokenTile) * problem.batch.count * problem.n * std::max(problem.k, kGroup) <= kBytes;
 }
 
 /// `rows` and `k` are the operand's.
@@ -143,7 +145,7 @@ std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& worksp
   widen(problem, problem.scale_a, "scale_a", problem.m, k, workspace, repacks);
   widen(problem, problem.out_scale, "out_scale", 1, 1, workspace, repacks);
   if (!reads_operands) return repacks;
-  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype) && !is_small(problem))
+  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype) && !suits_direct(problem))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");
   else if (const char* reason = why_repack_a(problem))

@@ -29,6 +29,7 @@ AS_QUANTIZE_STORES_THEM = (LAYOUTS["dense_transposed"],) * 2
 OTHER_SHAPES = (
     Case(7, 300, 48),
     Case(128, 96, 16),
+    Case(21, 75, 592),
     Case(200, 521, 100),
     Case(8, 256, 1024, scale_layouts=AS_QUANTIZE_STORES_THEM),
     Case(257, 70, 4211, scale_layouts=AS_QUANTIZE_STORES_THEM),

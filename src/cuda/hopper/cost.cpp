@@ -107,6 +107,10 @@ struct Launch {
     const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
     const double fill =
         config.blocks / (multiprocessors * (1 - kClusterWaste * (items.cluster > 2 ? items.cluster + 4 : 0)));
+    constexpr int kGpcMultiprocessors = 16;
+    const bool overflows = resident == 1 && items.cluster > 2 &&
+                           config.blocks > multiprocessors / kGpcMultiprocessors *
+                                               round_up(kGpcMultiprocessors + 1 - items.cluster, items.cluster);
     double together = std::ceil(fill);  // on the busiest multiprocessor
     if (together < resident) together += kDoublingUp * std::pow(fill / together, 4);
 
@@ -119,8 +123,8 @@ struct Launch {
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + kEpilogueNotHidden * epilogue));
 
-    double time =
-        kSkinnyStart + kRampSteps * latency + slower(busiest, memory()) * (fill > resident ? 1 + kSecondWave : 1);
+    double time = kSkinnyStart + kRampSteps * latency +
+                  slower(busiest, memory()) * (fill > resident || overflows ? 1 + kSecondWave : 1);
     if (resident == 1) time += kLoneStart;
     if (items.cluster > 1) time += kExchange + kExchangePerToken * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident) time -= kStaggerGain;

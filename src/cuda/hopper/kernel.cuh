@@ -7,7 +7,6 @@
 #include "cuda/hopper/skinny_epilogue.cuh"
 #include "cuda/hopper/table.h"
 #include "cuda/hopper/wide_epilogue.cuh"
-#include "cuda/parameters.cuh"
 
 namespace gemm8::detail::hopper {
 
@@ -19,6 +18,18 @@ __device__ __forceinline__ void init_barriers(const Block& block) {
   block.header_ring().init(2 * 32, kVariant.consumer_threads());
   if (kVariant.skinny() && lane_index() == 0) ptx::init_barrier(block.exchange_barrier(), 1);
   ptx::publish_barriers();
+}
+
+/// Parameters start cold in the constant cache, and each role would miss on its own one after another. Warps that have
+/// nothing to do yet take all the misses at once.
+template <int Warps>
+__device__ __forceinline__ int touch_parameters(const Params& params, int warp) {
+  constexpr int kLine = 64, kFirst = sizeof(Params::maps) / kLine, kLines = sizeof(Params) / kLine;
+  int mixed = 0;
+#pragma unroll
+  for (int line = kFirst; line < kLines; line += Warps)
+    mixed ^= reinterpret_cast<const int*>(&params)[min(line + warp, kLines - 1) * kLine / 4];
+  return mixed;
 }
 
 template <class V>
@@ -55,7 +66,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     ptx::prefetch_map(params.maps[kWeightMap]), ptx::prefetch_map(params.maps[kTokenMap]);
   if (warp == kConsumerWarps) init_barriers<V>(block);
   if (warp == kConsumerWarps + 2) prefetch_weights<V>(block);
-  const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps, sizeof(Params::maps)>(params, warp) : 0;
+  const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps>(params, warp) : 0;
   if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
   __syncthreads();
   if (params.problem.grouped()) {

@@ -38,10 +38,15 @@ class WideEpilogue {
     patch.rows = min(kWarpRows, patch.tile.end - patch.first_row);
     if (patch.rows <= 0) return;
 
-    const Shortcut shortcut = patch.columns == params_.schedule.tile_n ? params_.shortcut : Shortcut::none;
+    Shortcut shortcut = patch.columns == params_.schedule.tile_n ? params_.shortcut : Shortcut::none;
+    if (shortcut == Shortcut::plain && ends_inside(patch)) shortcut = Shortcut::activated;
     if (shortcut == Shortcut::plain) {
 #pragma unroll
-      for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, false>(total, patch, first);
+      for (int first = 0; first < kWidth; first += kChunk) {
+        Values values;
+        project<0>(values, total, patch, first);
+        store<kUsualType, Extent::whole>(values, patch, first);
+      }
     } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated) {
 #pragma unroll 1
       for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, true>(total, patch, first);
@@ -59,7 +64,7 @@ class WideEpilogue {
         activate<true>(values,
                        params_.problem.activation == Activation::swiglu ? Activation::swiglu : Activation::geglu);
         gate(values, total, patch, first);
-        store<kUsualType, true>(values, patch, first);
+        store<kUsualType, Extent::all_columns>(values, patch, first);
       }
     } else {
       finish_any(total, patch);
@@ -79,6 +84,13 @@ class WideEpilogue {
     int first_row = 0, rows = 0, columns = 0;
   };
 
+  /// What is known of a store: nothing; that TMA can write the output and the tile has all its columns; and that TMA
+  /// may write all the warp's rows too.
+  enum class Extent { any, all_columns, whole };
+
+  /// TMA clips a box at the output's edge, but not where a group ends.
+  __device__ bool ends_inside(const Patch& patch) const { return patch.rows < kWarpRows && params_.problem.grouped(); }
+
   template <DType Type, bool Activated, class Accumulator>
   __device__ __forceinline__ void finish_whole_chunk(const Accumulator (&total)[kWidth / 2], const Patch& patch,
                                                      int first) {
@@ -88,7 +100,7 @@ class WideEpilogue {
     if (rounds) stop_and_add_bias<false>(values, patch, first);
     if constexpr (Activated) activate<true>(values, params_.problem.activation);
     if constexpr (is_fp8(Type)) divide<Type>(values, patch);
-    store<Type, true>(values, patch, first);
+    store<Type, Extent::all_columns>(values, patch, first);
   }
 
   template <class Accumulator>
@@ -253,8 +265,7 @@ class WideEpilogue {
     return box + row * Pitch + (byte ^ (row * Pitch >> 3 & (Pitch - 16)));
   }
 
-  /// `Whole` promises a full tile of an output that TMA can write.
-  template <DType Type, bool Whole = false>
+  template <DType Type, Extent Known = Extent::any>
   __device__ __forceinline__ void store(const Values& values, const Patch& patch, int first) {
     constexpr int kSize = size_of(Type), kBoxColumns = kSize == 4 ? kChunk / 2 : kChunk, kPitch = kBoxColumns * kSize;
     const int lane = lane_index();
@@ -283,26 +294,26 @@ class WideEpilogue {
           }
         }
       }
-      send<Bits<Type>, kPitch, Whole>(box, patch, first + 2 * start);
+      send<Bits<Type>, kPitch, Known>(box, patch, first + 2 * start);
     }
   }
 
   /// TMA writes whole boxes, and whole 16-byte pieces past a ragged row's end, so other boxes take plain stores.
-  template <class Element, int Pitch, bool Whole>
+  template <class Element, int Pitch, Extent Known>
   __device__ __forceinline__ void send(SharedAddress box, const Patch& patch, int first) const {
     constexpr int kColumns = Pitch / sizeof(Element), kPerVector = 16 / sizeof(Element), kVectors = Pitch / 16;
-    const int columns = min((Whole ? kWidth : patch.columns) - first, kColumns), col = patch.tile.col + first;
+    constexpr bool kAligned = Known != Extent::any;
+    const int columns = min((kAligned ? kWidth : patch.columns) - first, kColumns), col = patch.tile.col + first;
     ptx::publish_to_tma();
     __syncwarp();
-    const bool within_group = patch.rows == kWarpRows || !params_.problem.grouped();  // TMA clips only at the edge
-    if ((Whole || params_.stores_by_tma) && columns == kColumns && within_group) {
+    if ((kAligned || params_.stores_by_tma) && columns == kColumns && (Known == Extent::whole || !ends_inside(patch))) {
       if (ptx::elect_one()) ptx::store_box(params_.maps[kOutMap], {col, patch.first_row, patch.header.out_batch}, box);
     } else {
       const Destination& destination = patch.header.destination;
       const int rows = patch.rows;
       Element* out = reinterpret_cast<Element*>(destination.out) + patch.first_row * destination.row_stride +
                      col * destination.col_stride;
-      if (Whole || (params_.stores_by_tma && columns % kPerVector == 0)) {
+      if (kAligned || (params_.stores_by_tma && columns % kPerVector == 0)) {
         const int vector = lane_index() % kVectors;
 #pragma unroll
         for (int row = lane_index() / kVectors, i = 0; i < kWarpRows * kVectors / 32; ++i, row += 32 / kVectors)

@@ -1,73 +1,119 @@
 // The product with the least latency, for small problems on any GPU. Operands go from global memory straight into
-// registers, so there is no barrier or tensor map to set up. A block takes 16 x 16 of the output and its warps split K.
-// FP8 is widened to fp16, which meets every accumulation mode; fp32 takes plain FMAs.
+// registers, so there is no barrier or tensor map to set up. A block takes 16 x 16 of the output: its warps split K,
+// and then each thread finishes one value. FP8 is widened to fp16, which meets every accumulation mode; fp32 takes
+// FMAs.
+//
+// A kernel starts with cold caches, and each line of code or parameters that it touches costs some 0.1 microseconds. So
+// the host flattens the problem, and the code stays short.
+#include "plan/direct.h"
+
 #include <algorithm>
 
 #include "core/epilogue.h"
-#include "cuda/amax.cuh"
-#include "cuda/parameters.cuh"
 #include "cuda/portable/direct.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/shared_memory.cuh"
 #include "cuda/runtime.h"
 #include "cuda/widen.cuh"
 
 namespace gemm8::detail::portable {
 namespace {
 
-constexpr int kTile = 16, kMaxWarps = 16, kRun = 4;
-constexpr int kChunkBytes = 64;  // of a row: 16 for each of the four lanes that share it
-constexpr int kChunksAtOnce = 2;
+constexpr int kTile = 16, kThreads = kTile * kTile, kWarps = kThreads / 32;
+constexpr int kChunkBytes = 64;                                 // of a row: 16 for each of the four lanes that share it
+constexpr int kRoundBytes = kWarps * kChunkBytes, kRounds = 2;  // that are loaded at once
 
 /// One warp's sums as [token][weight row]. The padding spreads a fragment's stores over all banks.
 using WarpSums = float[kTile][kTile + 4];
 
-/// What a lane reads: the tile's weight rows lane / 4 and 8 + lane / 4, and its tokens. Rows past an edge repeat the
-/// last.
+/// A batch of rows, with strides in bytes. It is null if it is absent.
 struct Rows {
-  __device__ Rows(const Problem& problem, int first_col)
-      : first_token(problem.a.address(problem.batch, blockIdx.z, blockIdx.y * kTile)),
-        token_pitch(problem.a.row_stride * size_of(problem.a.dtype)),
-        tokens(min(kTile, problem.m - static_cast<int>(blockIdx.y) * kTile)) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_col + threadIdx.x % 32 / 4 + (problem.gated() ? 0 : 8 * half);
-      weights[half] =
-          problem.weights[problem.gated() ? half : 0].b.address(problem.batch, blockIdx.z, min(row, problem.n - 1));
-    }
-  }
-  __device__ const char* token(int index) const { return first_token + min(index, tokens - 1) * token_pitch; }
+  Rows(const Matrix& matrix, std::int64_t stride)
+      : data(matrix.present ? matrix.data : nullptr),
+        pitch(stride * size_of(matrix.dtype)),
+        batch_pitch(matrix.batch_strides[0] * size_of(matrix.dtype)) {}
+  explicit Rows(const Matrix& matrix) : Rows(matrix, matrix.row_stride) {}
 
-  const char *weights[2], *first_token;
-  std::int64_t token_pitch;
-  int tokens;
+  __device__ char* at(int row) const { return data + blockIdx.z * batch_pitch + row * pitch; }
+
+  char* data;
+  std::int64_t pitch, batch_pitch;
 };
+
+struct Job {
+  explicit Job(const Problem& problem)
+      : m(problem.m),
+        n(problem.n),
+        row_bytes(problem.k * size_of(problem.a.dtype)),
+        activation(problem.activation),
+        bias_type(problem.weights[0].bias.dtype),
+        out_type(problem.out.dtype),
+        rounds(problem.round_before_bias),
+        releases(problem.overlap == 0),
+        prefetches(problem.prefetch != 0),
+        numbers{problem.scale_a.value, problem.weights[0].scale.value, problem.out_scale.value},
+        a(problem.a),
+        b(problem.weights[0].b),
+        scale_a(problem.scale_a),
+        scale_b(problem.weights[0].scale),
+        bias(problem.weights[0].bias, problem.weights[0].bias.col_stride),
+        out(problem.out),
+        out_step(problem.out.col_stride * size_of(out_type)),
+        out_scale(Rows(problem.out_scale).data),
+        before_bias(problem.out_before_bias),
+        before_bias_step(problem.out_before_bias.col_stride * 2) {}
+
+  int m, n, row_bytes;
+  Activation activation;
+  DType bias_type, out_type;
+  bool rounds, releases, prefetches;
+  struct {
+    float a, b, out;
+  } numbers;  // for the scales that are absent
+  Rows a, b, scale_a, scale_b, bias, out;
+  std::int64_t out_step;
+  const char* out_scale;
+  Rows before_bias;
+  std::int64_t before_bias_step;
+};
+
+/// A lane's 16 bytes of a row; zeros past its end.
+__device__ __forceinline__ uint4 load_piece(const Job& job, const char* row, int byte) {
+  return byte < job.row_bytes ? *reinterpret_cast<const uint4*>(row + byte) : uint4{};
+}
+__device__ __forceinline__ std::uint32_t word_of(const uint4& piece, int i) {
+  return i == 0 ? piece.x : i == 1 ? piece.y : i == 2 ? piece.z : piece.w;
+}
+/// The tile's token i. Rows past an edge repeat the last.
+__device__ __forceinline__ const char* token_at(const Job& job, int i) {
+  return job.a.at(min(static_cast<int>(blockIdx.y) * kTile + i, job.m - 1));
+}
+
+/// A lane's pieces of the tile's weight rows lane / 4 and 8 + lane / 4.
+using Weights = uint4[kRounds][2];
 
 /// A lane's 16 bytes stand for other values of K than the tensor cores expect. Both operands agree, so the sum is the
 /// same.
 template <DType A, DType B>
 class TensorCoreSum {
  public:
-  using Piece = Packet<A, 16>;
+  __device__ explicit TensorCoreSum(const Job& job)
+      : tokens_{token_at(job, threadIdx.x % 32 / 4), token_at(job, threadIdx.x % 32 / 4 + 8)} {}
 
-  /// `load(row, i)` is this lane's piece of a row's chunk i.
-  template <int Chunks, class Load>
-  __device__ __forceinline__ void add(const Rows& rows, Load load) {
-    Piece weights[Chunks][2], tokens[Chunks][2];
+  __device__ __forceinline__ void add(const Job& job, const Weights& weights, int byte) {
+    uint4 tokens[kRounds][2];
 #pragma unroll
-    for (int i = 0; i < 2 * Chunks; ++i) {
-      weights[i / 2][i % 2] = load(rows.weights[i % 2], i / 2);
-      tokens[i / 2][i % 2] = load(rows.token(threadIdx.x % 32 / 4 + i % 2 * 8), i / 2);
-    }
+    for (int i = 0; i < 2 * kRounds; ++i)
+      tokens[i / 2][i % 2] = load_piece(job, tokens_[i % 2], byte + i / 2 * kRoundBytes);
     float sums[2][4]{};
 #pragma unroll
-    for (int i = 0; i < 4 * Chunks; ++i) {
-      const std::uint32_t top = weights[i / 4][0].words[i % 4], bottom = weights[i / 4][1].words[i % 4];
+    for (int i = 0; i < 4 * kRounds; ++i) {
+      if (i > 0 && i % 4 == 0 && i / 4 * kRoundBytes >= job.row_bytes) break;
+      const std::uint32_t top = word_of(weights[i / 4][0], i % 4), bottom = word_of(weights[i / 4][1], i % 4);
       const std::uint32_t weight[4]{widen<B>(top), widen<B>(bottom), widen<B>(top >> 16), widen<B>(bottom >> 16)};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const std::uint32_t token = tokens[i / 4][half].words[i % 4];
+        const std::uint32_t token = word_of(tokens[i / 4][half], i % 4);
         ptx::mma<DType::fp16>(sums[half], weight, {widen<A>(token), widen<A>(token >> 16)});
       }
     }
@@ -87,28 +133,25 @@ class TensorCoreSum {
     return widen_pair<Type, DType::fp16>(pair);
   }
 
+  const char* tokens_[2];
   float total_[8]{};
 };
 
 class Fp32Sum {
  public:
-  using Piece = Packet<DType::fp32, 4>;
+  __device__ explicit Fp32Sum(const Job&) {}
 
-  template <int Chunks, class Load>
-  __device__ __forceinline__ void add(const Rows& rows, Load load) {
-    Piece weights[Chunks][2];
-#pragma unroll
-    for (int i = 0; i < 2 * Chunks; ++i) weights[i / 2][i % 2] = load(rows.weights[i % 2], i / 2);
+  __device__ __forceinline__ void add(const Job& job, const Weights& weights, int byte) {
 #pragma unroll
     for (int token = 0; token < kTile; ++token) {
-      if (token % 4 == 0 && token >= rows.tokens) break;
+      if (token % 2 == 0 && blockIdx.y * kTile + token >= job.m) break;
 #pragma unroll
-      for (int chunk = 0; chunk < Chunks; ++chunk) {
-        const Piece values = load(rows.token(token), chunk);
+      for (int round = 0; round < kRounds; ++round) {
+        const uint4 values = load_piece(job, token_at(job, token), byte + round * kRoundBytes);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           total_[token][i % 2] +=
-              __uint_as_float(weights[chunk][i % 2].words[i / 2]) * __uint_as_float(values.words[i / 2]);
+              __uint_as_float(word_of(weights[round][i % 2], i / 2)) * __uint_as_float(word_of(values, i / 2));
       }
     }
   }
@@ -128,122 +171,105 @@ class Fp32Sum {
 };
 
 template <class Sum>
-__device__ __forceinline__ void sum_share_of_k(const Rows& rows, std::int64_t row_bytes, WarpSums& to) {
-  using Piece = typename Sum::Piece;
-  const int warp = threadIdx.x / 32, turn = blockDim.x / 32 * kChunkBytes, own = threadIdx.x % 4 * 16;
-  const std::int64_t whole = row_bytes / kChunkBytes * kChunkBytes;
-  Sum sum;
-#pragma unroll 1
-  for (std::int64_t byte = warp * kChunkBytes; byte < whole; byte += kChunksAtOnce * turn)
-    sum.template add<kChunksAtOnce>(rows, [&](const char* row, int chunk) {
-      return byte + chunk * turn < whole ? *reinterpret_cast<const Piece*>(row + byte + chunk * turn + own) : Piece{};
-    });
-  if (whole < row_bytes && warp == blockDim.x / 32 - 1)
-    sum.template add<1>(rows, [&](const char* row, int) {
-      return Piece::load(row + whole + own, 1, static_cast<int>(row_bytes - whole - own) / (Piece::kBits / 8));
-    });
-  sum.store(to);
-}
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Sum, Fp32Sum> ? 2 : 4)
+    direct_product(const __grid_constant__ Job job) {
+  constexpr int kPrefetchBytes = 4096;
+  __shared__ WarpSums sums[kWarps];
+  if (job.releases) ptx::let_next_kernel_start();
+  const int first_col = blockIdx.x * kTile, cols = job.n - first_col;
+  const auto weight_at = [&](int i) { return job.b.at(first_col + min(i, cols - 1)); };
+  const char* weight_rows[2]{weight_at(threadIdx.x % 32 / 4), weight_at(threadIdx.x % 32 / 4 + 8)};
+  const int down = threadIdx.x / kTile, across = threadIdx.x % kTile;
+#pragma unroll
+  for (int byte = 128 * across, i = 0; i < kPrefetchBytes / (128 * kTile); ++i, byte += 128 * kTile)
+    if (job.prefetches && byte < job.row_bytes) ptx::prefetch_to_l2(weight_at(down) + byte);
 
-template <class Sum>
-__global__ void __launch_bounds__(32 * kMaxWarps, std::is_same_v<Sum, Fp32Sum> ? 1 : 2)
-    direct_product(const __grid_constant__ Problem problem) {
-  __shared__ alignas(16) WarpSums sums[kMaxWarps];
-  if (problem.overlap == 0) ptx::let_next_kernel_start();
-  const int width = problem.gated() ? kTile / 2 : kTile, first_col = blockIdx.x * width, batch = blockIdx.z;
-  const std::int64_t row_bytes = std::int64_t{problem.k} * Sum::Piece::kBits / 8;
-  const Rows rows(problem, first_col);
-  if (const int line = (threadIdx.x / 32 * 4 + threadIdx.x % 4) * 128;
-      line < row_bytes && blockIdx.y == 0 && problem.prefetch != 0)
-    ptx::prefetch_to_l2(rows.weights[0] + line), ptx::prefetch_to_l2(rows.weights[1] + line);
-  // The first 64 threads each finish a run.
-  const int token = threadIdx.x / kRun, in_tile = threadIdx.x % kRun * kRun;
-  const Place at{static_cast<int>(blockIdx.y) * kTile + token, first_col + in_tile,
-                 token < rows.tokens && in_tile < width && in_tile < problem.n - first_col};
-  const int count = problem.n - at.col;
-  ptx::keep(touch_parameters<2>(problem, threadIdx.x / 32 % 2), ptx::shared_address(&sums[0][0][kTile]));
+  // All that needs no data is worked out while the kernel before still runs.
+  const bool live = blockIdx.y * kTile + down < job.m && across < cols;
+  const int row = live ? blockIdx.y * kTile + down : 0, col = live ? first_col + across : 0;
+  const char *scale_a_at = job.scale_a.at(row), *scale_b_at = job.scale_b.at(col), *bias_at = job.bias.at(col);
+  char* out = job.out.at(row) + col * job.out_step;
+  Sum sum(job);
+  ptx::settle(scale_a_at, scale_b_at, bias_at, out, weight_rows[0], weight_rows[1]);
   ptx::wait_for_previous_kernel();
 
-  // Their reads go first, so that the whole kernel waits for memory once.
-  ColumnTerms<kRun> terms;
-  float token_scale = 0;
-  Destination destination;
-  if (at.live) {
-    terms.load(problem, batch, at.col);
-    token_scale = problem.scale_a.at(problem.batch, batch, at.row);
-    destination = Destination(problem, batch);
-  }
-  sum_share_of_k<Sum>(rows, row_bytes, sums[threadIdx.x / 32]);
-  __syncthreads();
+  // These reads go first and are used last, so that the kernel waits for memory only once.
+  const auto float_at = [](const char* address) { return *reinterpret_cast<const float*>(address); };
+  const float scale_a = job.scale_a.data ? float_at(scale_a_at) : job.numbers.a;
+  const float scale_b = job.scale_b.data ? float_at(scale_b_at) : job.numbers.b;
+  const float out_scale = job.out_scale ? float_at(job.out_scale) : job.numbers.out;
+  const float wide_bias = job.bias.data && job.bias_type == DType::fp32 ? float_at(bias_at) : 0;
+  const std::uint16_t narrow_bias =
+      job.bias.data && job.bias_type != DType::fp32 ? *reinterpret_cast<const std::uint16_t*>(bias_at) : 0;
 
-  float amax = 0;
-  if (at.live) {
-    float values[2][kRun]{};
-#pragma unroll 4
-    for (int warp = 0; warp < blockDim.x / 32; ++warp)
+  const int warp = threadIdx.x / 32;
+#pragma unroll 1
+  for (int first = warp * kChunkBytes; first < job.row_bytes; first += kRounds * kRoundBytes) {
+    const int byte = first + threadIdx.x % 4 * 16;
+    Weights weights;
 #pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i)
-        values[i / kRun][i % kRun] += sums[warp][token][(in_tile + i / kRun * 8) % kTile + i % kRun];
-    terms.finish(problem, values, token_scale, batch, at, count);
-    destination.complete(values[0], at.row, at.col, count, amax);
-    destination.store(values[0], at.row, at.col, count, destination.inverse_scale);
+    for (int i = 0; i < 2 * kRounds; ++i)
+      weights[i / 2][i % 2] = load_piece(job, weight_rows[i % 2], byte + i / 2 * kRoundBytes);
+    sum.add(job, weights, byte);
   }
-  if (problem.amax.present) publish_amax(problem, amax);
+  sum.store(sums[warp]);
+  __syncthreads();
+  if (!live) return;
+
+  float value[1]{};
+#pragma unroll
+  for (const WarpSums& of_warp : sums) value[0] += of_warp[down][across];
+  value[0] = value[0] * scale_a * scale_b;
+  const std::uint16_t rounded = encode<DType::bf16>(value[0]);
+  if (job.before_bias.data)
+    *reinterpret_cast<std::uint16_t*>(job.before_bias.at(row) + col * job.before_bias_step) = rounded;
+  if (job.rounds) value[0] = decode<DType::bf16>(rounded);
+  value[0] +=
+      wide_bias + (job.bias_type == DType::fp16 ? decode<DType::fp16>(narrow_bias) : decode<DType::bf16>(narrow_bias));
+  activate<false>(value, job.activation);
+  const float inverse_scale = out_scale == 1 ? 1 : 1 / out_scale;
+  with_output_type(job.out_type, [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    *reinterpret_cast<Bits<kType>*>(out) = encode<kType>(scaled_for_output<kType>(value[0], inverse_scale));
+  });
 }
 
-struct Shape {
-  Shape(const Problem& problem, const DeviceInfo& device)
-      : blocks(ceil_div(problem.n, kTile / problem.projections()), ceil_div(problem.m, kTile), problem.batch.count),
-        tiles(1.0 * blocks.x * blocks.y * blocks.z),
-        row_bytes(1.0 * problem.k * size_of(problem.a.dtype)) {
-    constexpr int kWarpsAtOnce = 16;  // on a multiprocessor, which leaves room for the next kernel
-    const double useful = std::min(std::ceil(row_bytes / kChunkBytes), kWarpsAtOnce * device.multiprocessors / tiles);
-    warps = static_cast<int>(std::clamp<double>(useful, 2, kMaxWarps));
-  }
-
-  dim3 blocks;
-  double tiles, row_bytes;
-  int warps;
-};
+dim3 tiles_of(const Problem& problem) {
+  return dim3(ceil_div(problem.n, kTile), ceil_div(problem.m, kTile), problem.batch.count);
+}
 
 class DirectKernel final : public Kernel {
  public:
   DirectKernel() : Kernel("direct") {}
 
   bool runs_on(const DeviceInfo& device) const override { return device.device.is_cuda(); }
-
-  const char* why_not(const Problem& problem) const override {
-    constexpr int kGridLimit = 65535;
-    if (!is_fp8(problem.a.dtype) && problem.a.dtype != DType::fp32) return "is for FP8 and fp32 operands";
-    if (problem.scales_vary_along_k() || problem.out_group_scales.present) return "has no scales by groups";
-    if (problem.grouped()) return "takes no offsets";
-    if (problem.m > kTile * kGridLimit || problem.batch.count > kGridLimit) return "is for small problems";
-    return nullptr;
-  }
+  const char* why_not(const Problem& problem) const override { return why_not_direct(problem); }
 
   /// In microseconds, on the scale of the Hopper kernels' estimates. Every tile reads its operands from L2 by itself.
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 1.6, kTurn = 0.3, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 3e6, kPerTile = 0.001;
+    constexpr double kStart = 1.5, kTurn = 0.4, kPerTile = 0.25, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 3e6;
     constexpr double kWorthwhile = 20;  // beyond this, and with many tokens, tiles that share their operands are faster
-    const Shape shape(problem, device);
-    const double weights = shape.row_bytes * problem.n * problem.projections() * problem.batch.count;
-    const double from_l2 = shape.tiles * shape.row_bytes * (kTile + std::min(problem.m, kTile));
-    const double time = kStart + kTurn * std::ceil(shape.row_bytes / (shape.warps * kChunksAtOnce * kChunkBytes)) +
-                        std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs) + kPerTile * shape.tiles;
-    if (time < kWorthwhile || problem.m <= 32) found.push_back({{.kernel = name()}, time});
+    const dim3 grid = tiles_of(problem);
+    const double tiles = 1.0 * grid.x * grid.y * grid.z, row_bytes = 1.0 * problem.k * size_of(problem.a.dtype);
+    const double weights = row_bytes * problem.n * problem.batch.count,
+                 from_l2 = tiles * row_bytes * (kTile + std::min(problem.m, kTile));
+    const double time = kStart + kTurn * std::ceil(row_bytes / (kRounds * kRoundBytes)) +
+                        kPerTile * tiles / device.multiprocessors +
+                        std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs);
+    if (time < kWorthwhile || problem.m <= 2 * kTile) found.push_back({{.kernel = name()}, time});
   }
 
   void launch(const Problem& problem, const Config&, const Context& context) const override {
     using enum DType;
-    constexpr void (*kFp8[2][2])(Problem){
+    constexpr void (*kFp8[2][2])(Job){
         {direct_product<TensorCoreSum<e4m3, e4m3>>, direct_product<TensorCoreSum<e4m3, e5m2>>},
         {direct_product<TensorCoreSum<e5m2, e4m3>>, direct_product<TensorCoreSum<e5m2, e5m2>>}};
     const auto function = problem.a.dtype == fp32 ? direct_product<Fp32Sum>
                                                   : kFp8[problem.a.dtype == e5m2][problem.weights[0].b.dtype == e5m2];
-    const Shape shape(problem, context.device);
+    const Job job(problem);
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = shape.blocks, .threads = 32 * shape.warps, .may_start_early = problem.overlap >= 0},
-                        &problem, context);
+                        {.blocks = tiles_of(problem), .threads = kThreads, .may_start_early = problem.overlap >= 0},
+                        &job, context);
   }
 };
 

@@ -17,6 +17,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+/// Makes the compiler work out addresses here, before the wait, and not where they are used.
+template <class... Types>
+__device__ __forceinline__ void settle(Types*... addresses) {
+  ([&] { asm volatile("" ::"l"(addresses)); }(), ...);
+}
+
 /// Safe before the wait, since L2 is coherent.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
