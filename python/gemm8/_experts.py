@@ -119,6 +119,8 @@ def moe(
     The other arguments are those of `mlp`.
     """
     x, input_scale = unpack("moe", "x", x, "input_scale", input_scale)
+    if isinstance(input_scale, Tensor) and input_scale.dtype in (torch.bfloat16, torch.float16):
+        input_scale = input_scale.float()  # Scales are sorted with their tokens, before any product could widen them.
     ups = unpack_weight("moe", "up", up)
     down, down_scale = unpack("moe", "down", down)
     if out_dtype is None:

@@ -9,16 +9,17 @@ namespace {
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
   using Halves = std::uint16_t __attribute__((vector_size(32)));
+  using Bytes = std::uint8_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   template <DType Type>
   static constexpr float kUnit = kUnitThroughHalves<Type>;
 
   static __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
-  template <DType Type>
+  template <DType Type, bool KeepsNan = true>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {
     if constexpr (is_fp8(Type)) {
-      const auto halves = __m256i(as_halves<Type, Avx2>(Halves(_mm256_cvtepi8_epi16(load_16_bytes(from)))));
+      const auto halves = __m256i(as_halves<Type, Avx2, KeepsNan>(Halves(_mm256_cvtepi8_epi16(load_16_bytes(from)))));
       pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
       pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     } else {

@@ -13,16 +13,17 @@ namespace {
 struct Avx512 {
   using Vector = float __attribute__((vector_size(64)));
   using Halves = std::uint16_t __attribute__((vector_size(64)));
+  using Bytes = std::uint8_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
   template <DType Type>
   static constexpr float kUnit = kUnitThroughHalves<Type>;
 
   static __m256i load_32_bytes(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 
-  template <DType Type>
+  template <DType Type, bool KeepsNan = true>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {
     if constexpr (is_fp8(Type)) {
-      const auto halves = __m512i(as_halves<Type, Avx512>(Halves(_mm512_cvtepi8_epi16(load_32_bytes(from)))));
+      const auto halves = __m512i(as_halves<Type, Avx512, KeepsNan>(Halves(_mm512_cvtepi8_epi16(load_32_bytes(from)))));
       pair[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
       pair[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
     } else {

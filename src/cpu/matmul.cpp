@@ -12,9 +12,9 @@
 namespace gemm8::detail::cpu {
 namespace {
 
-// Within a slab, sums are fp32, and exact for int8: no lane adds more than 1024 products of at most 2^14.
-constexpr int kPanelDepth = 256, kDotDepth = 4096;
-constexpr int kFewTokens = 8;  // up to here a panel would be mostly padding, and dot products are faster
+constexpr int kPanelDepth = 256;  // a panel's fp32 sums of that many int8 products are exact
+constexpr int kDotDepth = 32768;  // most weights are then read row after row, as they lie in memory
+constexpr int kFewTokens = 8;     // up to here a panel would be mostly padding, and dot products are faster
 constexpr int kTileTokens = 256, kTileWeights = 128 * kPanelWeights;  // the tokens' slab stays in L2
 
 struct Tiling {

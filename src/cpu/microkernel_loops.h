@@ -1,5 +1,6 @@
 // The microkernel's loops, over an instruction set `Isa` with:
 //   Vector, kLanes          a vector of floats
+//   Bytes                   a vector of bytes
 //   load<Type>(from, pair)  widens 2 * kLanes elements, each divided by kUnit<Type>
 // Each includer's `Isa` is in an unnamed namespace, which keeps one set's code out of another's callers.
 #pragma once
@@ -10,10 +11,12 @@
 namespace gemm8::detail::cpu {
 
 /// FP8 values, each sign-extended to 16 bits, as fp16 values that are `kUnitThroughHalves` times too small.
-template <DType Type, class Isa>
+/// Without `KeepsNan`, e4m3's NaN becomes a number.
+template <DType Type, class Isa, bool KeepsNan>
 typename Isa::Halves as_halves(typename Isa::Halves extended) {
   if constexpr (Type == DType::e5m2) return extended << 8;
   const auto halves = extended << 7 & 0xBF80;
+  if constexpr (!KeepsNan) return halves;
   // Only NaN, all ones, carries into fp16's top exponent bit, and with that bit it is NaN there too.
   return halves | ((halves + 0x80) & 0x4000);
 }
@@ -65,30 +68,41 @@ struct Loops {
   }
 
   template <DType Type, int Tokens>
-  static void dot_of(const Bits<Type>* weights, int groups, const float* scales, const float* tokens, double* sums) {
+  static void dot_of(const Bits<Type>* weights, int groups, const float* scales, const float* tokens,
+                     std::ptrdiff_t pitch, double* sums) {
+    using Bytes = typename Isa::Bytes;
     const std::ptrdiff_t depth = std::ptrdiff_t{groups} * kGroup;
     Vector total[Tokens]{};
+    Bytes highest{};  // e4m3's NaN is all ones but for its sign. Looking at bytes takes a third of the instructions.
     for (std::ptrdiff_t first = 0; first < depth; first += kGroup) {
       // The hardware's prefetcher stops at each page; this runs on into the next row.
       for (int line = 0; line < kGroup * size_of(Type); line += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(weights + first) + 2048 + line);
+      for (std::size_t byte = 0; Type == DType::e4m3 && byte < kGroup; byte += sizeof(Bytes)) {
+        Bytes codes;
+        memcpy(&codes, weights + first + byte, sizeof codes);
+        codes |= 0x80;
+        highest = codes > highest ? codes : highest;
+      }
       Vector partial[Tokens][2]{};
 #pragma GCC unroll 8
       for (std::ptrdiff_t k = 0; k < kGroup; k += kPair) {
         Vector pair[2];
-        Isa::template load<Type>(weights + first + k, pair);
+        Isa::template load<Type, false>(weights + first + k, pair);
 #pragma GCC unroll 4
         for (int token = 0; token < Tokens; ++token) {
-          partial[token][0] += pair[0] * load(tokens + token * depth + first + k);
-          partial[token][1] += pair[1] * load(tokens + token * depth + first + k + kLanes);
+          partial[token][0] += pair[0] * load(tokens + token * pitch + first + k);
+          partial[token][1] += pair[1] * load(tokens + token * pitch + first + k + kLanes);
         }
       }
 #pragma GCC unroll 4
       for (int token = 0; token < Tokens; ++token)
         total[token] += (partial[token][0] + partial[token][1]) * scales[first / kGroup];
     }
+    bool has_nan = false;
+    for (std::size_t byte = 0; Type == DType::e4m3 && byte < sizeof(Bytes); ++byte) has_nan |= highest[byte] == 0xFF;
     for (int token = 0; token < Tokens; ++token) {
-      double sum = 0;
+      double sum = has_nan ? NAN : 0;
       for (int lane = 0; lane < kLanes; ++lane) sum += total[token][lane];
       sums[token] += sum * Isa::template kUnit<Type>;
     }
@@ -99,7 +113,12 @@ struct Loops {
     with_type(dtype, [&]<DType Type>(TypeTag<Type>) {
       static constexpr decltype(&dot_of<Type, 1>) kByCount[kDotTokens]{dot_of<Type, 1>, dot_of<Type, 2>,
                                                                        dot_of<Type, 3>, dot_of<Type, 4>};
-      kByCount[token_count - 1](static_cast<const Bits<Type>*>(weights), groups, scales, tokens, sums);
+      constexpr std::ptrdiff_t kExactGroups =
+          32;  // no lane adds more than 1024 products of int8, which fp32 holds exactly
+      for (std::ptrdiff_t group = 0; group < groups; group += kExactGroups)
+        kByCount[token_count - 1](static_cast<const Bits<Type>*>(weights) + group * kGroup,
+                                  static_cast<int>(groups - group < kExactGroups ? groups - group : kExactGroups),
+                                  scales + group, tokens + group * kGroup, std::ptrdiff_t{groups} * kGroup, sums);
     });
   }
 

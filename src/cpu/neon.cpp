@@ -9,6 +9,7 @@ namespace {
 struct Neon {
   using Vector = float32x4_t;
   using Halves = uint16x8_t;
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
   template <DType Type>
   static constexpr float kUnit = kUnitThroughHalves<Type>;
@@ -21,10 +22,10 @@ struct Neon {
     pair[1] = vcvt_high_f32_f16(values);
   }
 
-  template <DType Type>
+  template <DType Type, bool KeepsNan = true>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {
     if constexpr (is_fp8(Type)) {
-      from_halves(as_halves<Type, Neon>(vreinterpretq_u16_s16(load_8_bytes(from))), pair);
+      from_halves(as_halves<Type, Neon, KeepsNan>(vreinterpretq_u16_s16(load_8_bytes(from))), pair);
     } else if constexpr (Type == DType::int8) {
       const int16x8_t values = load_8_bytes(from);
       pair[0] = vcvtq_f32_s32(vmovl_s16(vget_low_s16(values)));

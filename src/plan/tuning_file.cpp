@@ -129,7 +129,11 @@ Entries File::read() const { return parse(contents()); }
 void File::merge(const Entries& fresh) const {
   constexpr int kAttempts = 64;
   fs::create_directories(path_.parent_path());
-  const Draft draft(path_);
+  const fs::path target = fs::weakly_canonical(path_);  // a link to a shared table stays a link
+  // A rename would pass over the file's own mode.
+  if (fs::exists(target) && (fs::status(target).permissions() & fs::perms::owner_write) == fs::perms::none)
+    fail("it is read-only");
+  const Draft draft(target);
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const std::optional<std::string> before = contents();
     Entries merged = fresh;

@@ -68,9 +68,12 @@ def test_the_predecessor_catches_a_kernel_that_does_not_wait(gpu):
 def test_every_product_kernel_waits(device, kernel_prefix, types, scalings, constant_b):
     base = Case(1, 136, 1040, types, scalings, bias=BF16, addend=BF16, out_scale=0.5, amax=True, constant_b=constant_b)
     cases = [replace(base, m=m) for m in (200, 60, 5)] + [replace(base, m=m, activation="swiglu") for m in (200, 5)]
+    cases += [replace(base, m=5, addend=None, amax=False)]  # for the kernel that has neither
 
     def check(run):
-        call = calls.Call(gemm8.scaled_mm, ["out", "amax"], **Product(run.case, device).arguments())
+        call = calls.Call(
+            gemm8.scaled_mm, ["out", "amax"] if run.case.amax else ["out"], **Product(run.case, device).arguments()
+        )
         with forcing(run.config):
             check_late_writes(call, promised=["['b']", "['scale_b']"] if constant_b else [])
             check_late_read(call, "out")

@@ -183,6 +183,14 @@ def test_old_contents_of_the_workspace_change_no_bit(device, routing, input_scal
         assert_same_bits(gemm8.moe(**arguments), wanted)
 
 
+@pytest.mark.parametrize("scaling", ["row", "group"])
+def test_narrow_input_scales_are_widened(device, scaling):
+    arguments = Layer(9, input_scaling=scaling).arguments(device)
+    x = gemm8.quantize(arguments["x"], scaling, power_of_two=True)
+    narrow = gemm8.Quantized(x.data, x.scale.to(BF16))
+    assert_same_bits(gemm8.moe(**arguments | {"x": narrow}), gemm8.moe(**arguments | {"x": x}))
+
+
 @row_and_block_scales
 def test_a_token_of_nan_or_zeros_stays_in_its_row(device, scaling):
     arguments = Layer(40, scaling=scaling).arguments(device)

@@ -38,7 +38,9 @@ def kernel_of(plan, device):
 @pytest.mark.parametrize("m", [1, 4096])
 def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
     kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
-    assert kernel.startswith(kernel_prefix or (("wide", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_"))
+    assert kernel.startswith(
+        kernel_prefix or (("wide", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_")
+    )
 
 
 def test_explain_names_a_forced_kernel(device):
@@ -94,3 +96,9 @@ def test_a_row_major_16_bit_weight_of_whole_strips_is_read_in_place(hopper, m, n
     plan = explain(Case(m, n, 4100, (BF16, BF16), layouts=(ALIGNED, LAYOUTS["transposed"])), hopper)
     assert kernel_of(plan, hopper).startswith(("wide", "skinny")), plan
     assert copies(plan) == expected, plan
+
+
+@pytest.mark.parametrize("shape", [(16, 256, 128), (64, 128, 14336), (48, 64, 32768), (1000, 990, 128)], ids=str)
+def test_an_exact_sum_never_falls_to_the_portable_kernel(hopper, shape):
+    plan = explain(Case(*shape, accumulate="exact"), hopper)
+    assert kernel_of(plan, hopper) != "portable", plan

@@ -130,6 +130,27 @@ def test_an_unwritable_folder_warns_once(device, tuning_folder, kind):
     assert [str(tuning_folder) in str(each.message) for each in caught] == [True]
 
 
+def test_a_read_only_table_warns_once_and_is_kept(table):
+    path = table.path
+    table.plan_with(table.document | {"entries": []})
+    path.chmod(0o444)
+    before = path.read_bytes()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tune_two_products(table.device)
+    assert [str(path) in str(each.message) for each in caught] == [True]
+    assert path.read_bytes() == before
+
+
+def test_a_link_to_a_shared_table_stays_a_link(table, tmp_path):
+    path = table.path
+    table.plan_with(table.document | {"entries": []})
+    shared = path.rename(tmp_path / "shared.json")
+    path.symlink_to(shared)
+    tune_two_products(table.device)
+    assert path.is_symlink()
+    assert len(json.loads(shared.read_bytes())["entries"]) == 2
+
+
 @pytest.mark.parametrize(
     "change", [{"kernel": "gone"}, {"kernel": "cublaslt"}, {"tile_n": 4096}, {"splits": -1}, {"share": "all"}], ids=str
 )

@@ -42,6 +42,8 @@ def decoder_layers(path: Path) -> list[Layer]:
     out = _DTYPES.get(str(whole.get("dtype") or whole.get("torch_dtype")), torch.bfloat16)
     quantization = whole.get("quantization_config")
     by_blocks = isinstance(quantization, dict) and quantization.get("weight_block_size")
+    if by_blocks:  # A fused MLP's up product then writes group scales, and such a product takes no entry.
+        inputs = [layer for layer in inputs if not layer.gated]
     layers = (*inputs, Layer(width, queries), Layer(width, hidden))
     return [replace(layer, out=out, scales="block" if by_blocks else "row", constant_b=True) for layer in layers]
 

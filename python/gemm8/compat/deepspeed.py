@@ -63,7 +63,9 @@ class VectorMatMulOp(torch.nn.Module):
         if config.use_triton and config.triton_autotune and config.layer_id == 0:
             x_type = torch.float16 if config.dtype == torch.int8 else config.dtype
             row_major = config.dtype != torch.int8 and not config.transposed_mode
-            layer = _tuning.Layer(config.hidden_size, config.hidden_size, x_type, config.dtype, x_type, row_major=row_major)
+            layer = _tuning.Layer(
+                config.hidden_size, config.hidden_size, x_type, config.dtype, x_type, row_major=row_major
+            )
             _tuning.tune([layer], [(2, config.max_out_tokens)], _tuning.default_device())
 
     def forward(self, input: Tensor, weight: Tensor, async_op: bool = False) -> Tensor:

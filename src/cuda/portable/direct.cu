@@ -247,16 +247,18 @@ class DirectKernel final : public Kernel {
 
   /// In microseconds, on the scale of the Hopper kernels' estimates. Every tile reads its operands from L2 by itself.
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 1.5, kTurn = 0.4, kPerTile = 0.25, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 3e6;
+    constexpr double kStart = 1.6, kLaterTurn = 1.3, kPerTile = 0.45, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 5e6;
     constexpr double kWorthwhile = 20;  // beyond this, and with many tokens, tiles that share their operands are faster
     const dim3 grid = tiles_of(problem);
     const double tiles = 1.0 * grid.x * grid.y * grid.z, row_bytes = 1.0 * problem.k * size_of(problem.a.dtype);
     const double weights = row_bytes * problem.n * problem.batch.count,
                  from_l2 = tiles * row_bytes * (kTile + std::min(problem.m, kTile));
-    const double time = kStart + kTurn * std::ceil(row_bytes / (kRounds * kRoundBytes)) +
+    const double time = kStart + kLaterTurn * std::floor((row_bytes - 1) / (kRounds * kRoundBytes)) +
                         kPerTile * tiles / device.multiprocessors +
                         std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs);
-    if (time < kWorthwhile || problem.m <= 2 * kTile) found.push_back({{.kernel = name()}, time});
+    const bool counted_on =
+        device.is_hopper() && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype);  // by staging
+    if (time < kWorthwhile || problem.m <= 2 * kTile || counted_on) found.push_back({{.kernel = name()}, time});
   }
 
   void launch(const Problem& problem, const Config&, const Context& context) const override {

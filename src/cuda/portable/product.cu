@@ -3,6 +3,7 @@
 #include "core/epilogue.h"
 #include "cuda/amax.cuh"
 #include "cuda/experts/row_tiles.h"
+#include "cuda/odd_runs.cuh"
 #include "cuda/portable/product.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -65,10 +66,23 @@ __device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, std::i
                                           int count_k) {
   constexpr int kElements = 16 / size_of(Widened), kPackets = kSlabWords / 4, kRowsAtOnce = kThreads / kPackets;
   const int k = threadIdx.x % kPackets * kElements;
-#pragma unroll 4
-  for (int row = threadIdx.x / kPackets; row < kTile; row += kRowsAtOnce) {
-    const auto packet = Packet<Stored, kElements>::load(
-        row_start(row) + (std::int64_t{first_k} + k) * stride * size_of(Stored), stride, count_k - k);
+  using Piece = Packet<Stored, kElements>;
+  const int first_row = threadIdx.x / kPackets;
+  const std::int64_t offset = (std::int64_t{first_k} + k) * stride * size_of(Stored);
+  Piece pieces[kTile / kRowsAtOnce];
+  if (stride == 1 && count_k - k >= kElements) {  // with no branch between them, the loads are in flight together
+#pragma unroll
+    for (int i = 0; i < kTile / kRowsAtOnce; ++i)
+      pieces[i] = *reinterpret_cast<const Piece*>(row_start(first_row + i * kRowsAtOnce) + offset);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kTile / kRowsAtOnce; ++i)
+      pieces[i] =
+          cuda::load_odd_run<Stored, kElements>(row_start(first_row + i * kRowsAtOnce) + offset, stride, count_k - k);
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTile / kRowsAtOnce; ++turn) {
+    const Piece& packet = pieces[turn];
     std::uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -77,7 +91,8 @@ __device__ __forceinline__ void load_slab(Slab& slab, RowStart row_start, std::i
       else
         words[i] = widen_pair<Stored, Widened>(packet.words[i / 2] >> i % 2 * 16);
     }
-    reinterpret_cast<uint4*>(slab[row])[threadIdx.x % kPackets] = {words[0], words[1], words[2], words[3]};
+    reinterpret_cast<uint4*>(slab[first_row + turn * kRowsAtOnce])[threadIdx.x % kPackets] = {words[0], words[1],
+                                                                                              words[2], words[3]};
   }
 }
 
@@ -179,6 +194,9 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
   Total total[2][4][4]{};
   for (int left = problem.k; left > 0; left -= kSlabK) {
     const int first_k = problem.k - left;
+    const Matrix& operand = is_token ? problem.a : problem.weights[0].b;
+    for (int k = kSlabK; k < min(left, 2 * kSlabK) && operand.col_stride == 1; k += 128 / size_of(operand.dtype))
+      ptx::prefetch_to_l2(row_starts[threadIdx.x] + (std::int64_t{first_k} + k) * size_of(operand.dtype));
     load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, 1, first_k, left);
     load_slab<Widened>(
         weights, problem.weights[0].b.dtype, [&](int i) { return row_starts[kTile + i]; },
@@ -201,7 +219,7 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
 }
 
 template <DType Widened, class Total>
-__global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   __shared__ alignas(16) Slab sums;
   __shared__ float row_maxima[kTile];
