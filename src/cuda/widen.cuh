@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/formats.h"
+#include "cuda/ptx/math.cuh"
 
 namespace gemm8::detail {
 
@@ -9,12 +10,15 @@ namespace gemm8::detail {
 template <DType From, DType To>
 __device__ __forceinline__ std::uint32_t widen_pair(std::uint32_t bytes) {
   if constexpr (From == DType::int8) {
-    const std::uint32_t spread = __byte_perm(bytes, To == DType::fp16 ? 0x64 : 0x43, 0x4140);
+    const std::uint32_t spread = __byte_perm(bytes, To == DType::fp16 ? 0x64 : 0x86, 0x4140);
     if constexpr (To == DType::fp16) {  // 0x6400 is 1024, where fp16 counts in ones
       return bits_as<std::uint32_t>(__hsub2(bits_as<__half2>(spread ^ 0x00800080), bits_as<__half2>(0x64806480U)));
     } else {  // 0x4300 is 128: 128 + the low seven bits, less 128 or, with the sign bit, 256
+      // An integer difference gives the second, and can take the multiply-add pipe, where a mask would crowd the logic
+      // pipe.
+      const std::uint32_t low_bits = ptx::mask_and_set(spread, 0x007F007F, 0x43004300);
       return bits_as<std::uint32_t>(
-          __hsub2(bits_as<__nv_bfloat162>(spread & 0xFF7FFF7F), bits_as<__nv_bfloat162>(spread & 0xFF80FF80)));
+          __hsub2(bits_as<__nv_bfloat162>(low_bits), bits_as<__nv_bfloat162>(spread - low_bits)));
     }
   } else {
     std::uint32_t halves;

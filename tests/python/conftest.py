@@ -85,6 +85,13 @@ def kernel_prefix(request, device):
 
 
 @pytest.fixture
+def free_planner(kernel_prefix):
+    """For tests of which plan is chosen."""
+    if kernel_prefix:
+        pytest.skip("--kernels overrides the planner's choice")
+
+
+@pytest.fixture
 def tuning_folder(tmp_path, monkeypatch):
     """A cold tuning table of this test's own. The folder does not exist yet."""
     monkeypatch.setenv("GEMM8_TUNING_DIR", str(tmp_path / "tuning"))

@@ -276,6 +276,7 @@ class TestSuites:
         assert {name.removesuffix(", swapped") for name in peers} == {f"PyTorch {name}" for name in types}
 
     @pytest.mark.usefixtures("tuning_folder")
+    @pytest.mark.usefixtures("free_planner")
     def test_a_tuned_plan_has_a_column_of_its_own(self, capsys, monkeypatch, device):
         operands = SUITES["large"][0].cases[0].product.operands(device)
         default, other = operands.default_plan().config, tuning.enter_runner_up(operands.a, operands.weights[0])

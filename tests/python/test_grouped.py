@@ -153,6 +153,7 @@ def test_quantized_operands_and_the_default_output(device):
         assert gemm8.grouped_mm(a, b, None, None, offsets).dtype == FP16
 
 
+@pytest.mark.usefixtures("free_planner")
 def test_explain_names_the_kernel_and_the_copies(device):
     case = grouped(MANY, 64, 272)
     best = case.configs(device)[0]

@@ -73,6 +73,7 @@ def test_nearby_token_counts_share_an_entry(device, searches):
     assert [m for _, m in searches] == [1, 9, 17, 33, 65, 129]
 
 
+@pytest.mark.usefixtures("free_planner")
 def test_a_winner_is_used_at_once_and_after_a_restart(device, monkeypatch, searches):
     pretend(monkeypatch)
     product = CheckedProduct(Case(16, 512, 1024), device)

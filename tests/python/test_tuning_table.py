@@ -86,6 +86,7 @@ def test_a_writer_keeps_what_others_wrote_meanwhile(table):
     assert sorted(entry["k"] for entry in json.loads(table.path.read_bytes())["entries"]) == [32, 48, 256, 999]
 
 
+@pytest.mark.usefixtures("free_planner")
 def test_a_table_that_an_editor_saved_is_read(table):
     text = json.dumps(table.document, indent="\t", sort_keys=True).replace("\n", "\r\n")
     assert table.plan_with(text.encode("utf-8-sig")) == table.tuned != table.default

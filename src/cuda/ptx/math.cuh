@@ -17,6 +17,13 @@ __device__ __forceinline__ float reciprocal_approx(float x) {
   return y;
 }
 
+/// (x & mask) | bits in one instruction. Given two constants, the compiler takes two.
+__device__ __forceinline__ unsigned mask_and_set(unsigned x, unsigned mask, unsigned bits) {
+  unsigned y;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(y) : "r"(x), "r"(mask), "r"(bits));
+  return y;
+}
+
 /// A product that stays in its branch. Left alone, the compiler computes every case of a switch and then selects.
 __device__ __forceinline__ float multiply_in_place(float x, float y) {
   float product;
