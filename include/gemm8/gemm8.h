@@ -68,6 +68,10 @@ struct Matmul {
   /// offsets[e - 1] up to offsets[e] meet b[e]. Rows past the last offset come back as zeros. The CPU refuses offsets
   /// that decrease or pass M; a GPU clamps them.
   std::optional<View> offsets{};
+  /// Gives a row of `out` the same bits whatever other rows `a` has, at some cost in speed.
+  bool batch_invariant = false;
+  /// On a GPU, the product's kernel launches at most this many blocks, and so leaves the other SMs free. 0: no limit.
+  int max_sms = 0;
 };
 
 /// x / sqrt(mean(x^2) + eps) * weight along the last axis, in fp32.
@@ -75,6 +79,7 @@ struct RmsNorm {
   View weight{};  ///< [K]
   float eps = 1e-6F;
   std::optional<MutableView> residual{};  ///< If set, residual += x, and the norm is that of the stored sum.
+  bool batch_invariant = false;  ///< Sums a row in the same order however many rows there are.
 };
 
 /// out = round(x / scale), to nearest even and saturating, with K as the last axis.

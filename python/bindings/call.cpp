@@ -51,6 +51,16 @@ Dims dense_strides(const Dims& shape, int rank) {
 
 }  // namespace
 
+Settings& settings() {
+  static Settings current;
+  return current;
+}
+
+void apply_settings(Matmul& product) {
+  product.batch_invariant = settings().batch_invariant;
+  product.max_sms = settings().max_sms;
+}
+
 std::optional<detail::Config>& forced_config() {
   thread_local std::optional<detail::Config> config;
   return config;

@@ -22,6 +22,14 @@ enum class Route : std::uint8_t {
 
 struct NeedsDispatcher : std::exception {};
 
+/// What `gemm8.configure` sets for the whole process. The GIL guards it.
+struct Settings {
+  bool batch_invariant = false;
+  int max_sms = 0;
+};
+Settings& settings();
+void apply_settings(Matmul& product);
+
 /// While this is set, it plans every product on this thread.
 std::optional<detail::Config>& forced_config();
 Plan plan_product(const Matmul& product);

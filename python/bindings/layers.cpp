@@ -75,6 +75,7 @@ std::optional<View> read_residual(Call& call, handle tensor, const Dims& shape) 
 
 void add_product(Call& call, Matmul product, const Operand& input, const Projection& projection, bool constant) {
   product.constant_b = constant && !call.copied_an_input();
+  apply_settings(product);
   call.add(product, "Here a is " + input.name + " and b is " + projection.weight().name + ".mT.");
 }
 

@@ -62,6 +62,7 @@ nb::object with_product(Call& call, handle a, handle b, handle scale_a, handle s
   if (!round_before_bias.is_none()) product.round_before_bias = parse_flag("round_before_bias", round_before_bias);
   if (!overlap.is_none()) product.overlap = parse_number("overlap", overlap);
   if (!prefetch.is_none()) product.prefetch = parse_number("prefetch", prefetch);
+  apply_settings(product);
   return use(call, product, attach_output(call, product, out_dtype, out));
 }
 
@@ -76,6 +77,7 @@ nb::object with_grouped_product(Call& call, handle a, handle b, handle scale_a, 
                  .activation = parse_activation(activation),
                  .accumulate = parse_accumulate(accumulate),
                  .offsets = call.indices("offsets", offsets)};
+  apply_settings(product);
   return use(call, product, attach_output(call, product, out_dtype, out));
 }
 
@@ -152,7 +154,8 @@ nb::object rms_norm_quantize(Call& call, handle x, handle weight, handle eps, ha
                               .scaling = parse_scaling(scaling),
                               .norm = RmsNorm{.weight = call.input("weight", weight),
                                               .eps = parse_number("eps", eps),
-                                              .residual = call.optional_output("residual", residual)}};
+                                              .residual = call.optional_output("residual", residual),
+.batch_invariant = settings().batch_invariant}};
   return run_dynamic(call, quantization, DType::e4m3);
 }
 

@@ -166,6 +166,9 @@ Problem describe(const Matmul& product) {
   if (!(product.overlap <= 1)) refuse("overlap is ", product.overlap, ". Use a share up to 1, or a negative number.");
   if (!(product.prefetch <= 1))
     refuse("prefetch is ", product.prefetch, ". Use a share up to 1, or a negative number.");
+  if (product.max_sms < 0) refuse("max_sms is ", product.max_sms, ". Use a number of SMs, or 0 for no limit.");
+  if (product.backend == Backend::cublaslt && (product.batch_invariant || product.max_sms > 0))
+    refuse("cuBLASLt is offered without batch_invariant or max_sms. Use the default backend.");
   const Sizes sizes = sizes_of(product);
   const Arguments arguments("a", product.a, sizes.batch);
   arguments.check("b", product.b);
@@ -183,6 +186,8 @@ Problem describe(const Matmul& product) {
   problem.round_before_bias = product.round_before_bias;
   problem.overlap = product.overlap;
   problem.prefetch = product.prefetch;
+  problem.batch_invariant = product.batch_invariant;
+  if (product.max_sms > 0 && problem.device.is_cuda()) problem.max_blocks = product.max_sms;
   problem.batch = arguments.batch();
   problem.a = arguments.matrix(product.a);
   if (sizes.k <= 1) problem.a.col_stride = 1;

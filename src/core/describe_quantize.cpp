@@ -46,6 +46,7 @@ void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& 
   if (!(norm.eps >= 0)) refuse("eps is ", norm.eps, ", but must be 0 or more.");
   cast.norm_weight = arguments.matrix(norm.weight);
   cast.eps = norm.eps;
+  cast.batch_invariant = norm.batch_invariant;
   if (norm.residual) {
     arguments.check_output("residual", *norm.residual, x.shape, kWideTypes);
     cast.residual = arguments.matrix(*norm.residual);

@@ -49,6 +49,15 @@ GEMM8_INLINE void activate(float (&values)[N], Activation activation) {
   }
 }
 
+/// Left to itself the compiler may fuse a sum with the product before it in one kernel and not in the next.
+GEMM8_INLINE float add_unfused(float x, float y) {
+#ifdef __CUDA_ARCH__
+  return __fadd_rn(x, y);
+#else
+  return x + y;
+#endif
+}
+
 /// Where a value belongs in the output. Values that are not `live` lie beyond its edge.
 struct Place {
   int row, col;
@@ -105,7 +114,7 @@ struct Destination {
         loaded[i] = at.live ? row[ContiguousRows ? at.col : at.col * addend_col_stride] : 0;
       }
       GEMM8_UNROLL
-      for (int i = 0; i < N; ++i) values[i] += decode<kType>(loaded[i]);
+      for (int i = 0; i < N; ++i) values[i] = add_unfused(values[i], decode<kType>(loaded[i]));
     });
   }
 

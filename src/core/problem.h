@@ -95,8 +95,9 @@ struct Problem {
   Activation activation = Activation::none;
   Accumulate accumulate = Accumulate::precise;
   Backend backend = Backend::automatic;
-  bool constant_b = false, round_before_bias = false;
+  bool constant_b = false, round_before_bias = false, batch_invariant = false;
   float overlap = 0, prefetch = -1;
+  int max_blocks = INT32_MAX;
   Batch batch;
   Matrix a;
   ScaleGrid scale_a;
@@ -116,6 +117,7 @@ struct Problem {
   /// Whether the weights lie as [K, N], which staging allows only where a kernel reads that.
   bool weights_are_row_major() const { return weights[0].b.col_stride != 1; }
   GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
+  bool limits_blocks() const { return max_blocks < INT32_MAX; }
   bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
 
   /// The matrices that have a row for each token.
@@ -136,7 +138,7 @@ struct Cast {
   Device device = Device::cpu();
   int m = 0, k = 0;
   Scaling scaling = Scaling::row;
-  bool computes_scale = true, power_of_two = false;
+  bool computes_scale = true, power_of_two = false, batch_invariant = false;
   float amax_limit = INFINITY, eps = 0;
   Batch batch;
   Matrix x, out;

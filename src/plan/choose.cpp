@@ -19,6 +19,23 @@ bool serves(const Kernel& kernel, const Problem& problem, const DeviceInfo& devi
   return kernel.runs_on(device) && (kernel.name() == "cublaslt") == (problem.backend == Backend::cublaslt);
 }
 
+const Kernel& kernel_of(const Candidate& candidate) {
+  return **std::ranges::find(kernel_table(), candidate.config.kernel, &Kernel::name);
+}
+
+/// Keeps the plans that round alike. The table's order says which those are, so the number of tokens has no say.
+void keep_batch_invariant(std::vector<Candidate>& found, const Problem& problem) {
+  const std::string arithmetic = kernel_of(found.front()).arithmetic();
+  std::erase_if(found, [&](const Candidate& candidate) {
+    return candidate.config.splits > 1 || kernel_of(candidate).arithmetic() != arithmetic;
+  });
+  // An epilogue quantises with a reciprocal, and a second launch with a division.
+  const auto needs_second_launch = [&](const Candidate& candidate) {
+    return problem.out_group_scales.present && !kernel_of(candidate).writes_group_scales(problem, candidate.config);
+  };
+  if (!std::ranges::all_of(found, needs_second_launch)) std::erase_if(found, needs_second_launch);
+}
+
 }  // namespace
 
 const KernelTable& kernel_table() {
@@ -48,6 +65,7 @@ std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& devi
     kernel->propose(problem, device, found);
   }
   if (found.empty()) refuse("cuBLASLt has no FP8 product on ", device.name, ". Use the default backend.");
+  if (problem.batch_invariant && device.device.is_cuda()) keep_batch_invariant(found, problem);
   return found;
 }
 

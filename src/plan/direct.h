@@ -5,6 +5,8 @@
 
 namespace gemm8::detail {
 
+constexpr int kDirectTile = 16;
+
 /// Null if it can compute the folded problem. Every option that it lacks is code that a tiny product need not fetch.
 inline const char* why_not_direct(const Problem& problem) {
   constexpr int kGridLimit = 65535;
@@ -18,6 +20,10 @@ inline const char* why_not_direct(const Problem& problem) {
     return "has no gate, offsets, addend, amax or group scales";
   if (problem.m > kGridLimit || problem.batch.count > kGridLimit || problem.batch.rank > 1 || problem.k > 1 << 24)
     return "is for small problems";
+  if (problem.batch_invariant) return "is not batch-invariant, since large batches need another kernel";
+  if (std::int64_t{ceil_div(problem.m, kDirectTile)} * ceil_div(problem.n, kDirectTile) * problem.batch.count >
+      problem.max_blocks)
+    return "needs a block for each tile";
   return nullptr;
 }
 

@@ -45,6 +45,8 @@ class Kernel {
   }
   /// If not, the kernel gets an fp32 output in the workspace, which a second launch quantises.
   virtual bool writes_group_scales(const Problem&, const Config&) const { return true; }
+  /// Kernels that give the same answer here also give the same bits, unless they split K.
+  virtual std::string arithmetic() const { return name_; }
   virtual std::size_t scratch_bytes(const Problem&) const { return 0; }
   virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
 

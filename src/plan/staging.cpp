@@ -52,7 +52,7 @@ const char* why_repack_a(const Problem& problem) {
 
 /// Whether `direct`, which widens FP8 itself, beats a launch that widens `a` and then a Hopper kernel.
 bool suits_direct(Problem problem) {
-  constexpr double kTokenTile = 16, kBytes = 8e6;
+  constexpr double kTokenTile = kDirectTile, kBytes = 8e6;
   constexpr int kLongestK = 4096;  // a block walks all of K by itself
   if (problem.k > kLongestK || why_repack_a(problem)) return false;
   fold(problem);

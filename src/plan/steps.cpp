@@ -64,7 +64,9 @@ std::string launch_options_of(const Problem& problem) {
   return (problem.overlap < 0   ? ", no dependent launch"
           : problem.overlap > 0 ? text(", overlap ", problem.overlap)
                                 : "") +
-         (problem.prefetch >= 0 ? text(", prefetch ", problem.prefetch) : "");
+         (problem.prefetch >= 0 ? text(", prefetch ", problem.prefetch) : "") +
+         (problem.batch_invariant ? ", batch-invariant" : "") +
+         (problem.limits_blocks() ? text(", at most ", problem.max_blocks, " SMs") : "");
 }
 
 Cast group_cast(const Problem& problem, const Matrix& unquantized) {

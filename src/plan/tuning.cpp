@@ -73,7 +73,7 @@ std::pair<std::int64_t, std::int64_t> token_range(std::int64_t m) {
 
 std::optional<Case> case_of(const Problem& staged) {
   if (staged.k == 0 || staged.backend == Backend::cublaslt || staged.out_group_scales.present || staged.grouped() ||
-      ignores_tables())
+      staged.batch_invariant || staged.limits_blocks() || ignores_tables())
     return {};
   constexpr const char* kModes[]{"precise", "exact", "fast"};
   return Case{.a = name_of(staged.a.dtype),

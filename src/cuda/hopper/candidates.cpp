@@ -22,7 +22,7 @@ struct Proposer {
   /// Completes a choice of tile, splits and sharing with its grid and pipeline.
   void offer(Config config, int blocks_per_multiprocessor) const {
     const Items items(variant, problem, config);
-    const int room = blocks_per_multiprocessor * device.multiprocessors / items.cluster;
+    const int room = std::min(blocks_per_multiprocessor * device.multiprocessors, problem.max_blocks) / items.cluster;
     if (room == 0 || (variant.skinny() && items.cluster > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
     config.band =
@@ -72,7 +72,8 @@ struct Proposer {
     for (int rows = variant.tile_n - kWgmmaRows + 16; rows <= variant.tile_n; rows += 8 * problem.projections()) {
       Config config{.kernel = name, .tile_n = rows};
       const std::int64_t tiles = Items(variant, problem, config).count;
-      if (problem.out_group_scales.present && std::has_single_bit(static_cast<unsigned>(rows)))
+      // Whether such clusters fit depends on the number of tokens.
+      if (problem.out_group_scales.present && !problem.batch_invariant && std::has_single_bit(static_cast<unsigned>(rows)))
         offer({.kernel = name, .tile_n = rows, .share = Share::scales}, variant.resident_blocks());
       if (std::exchange(last_tiles, tiles) == tiles) continue;
       for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)

@@ -125,7 +125,7 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   if (problem.grouped() && (config.band != 1 || config.share == Share::weights)) return false;
   const Items items(variant, problem, config);
   const int clusters = config.blocks / items.cluster;
-  return items.count <= INT32_MAX && config.blocks % items.cluster == 0 &&
+  return items.count <= INT32_MAX && config.blocks <= problem.max_blocks && config.blocks % items.cluster == 0 &&
          within(clusters, variant.skinny() && items.cluster > 1 ? items.count : 1,
                 std::min<std::int64_t>(items.count, kMaxClusters)) &&
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&

@@ -163,7 +163,7 @@ class SkinnyEpilogue {
     if (!params_.shared.bias) return;
     const Run<float> bias = *ptx::shared_pointer<Run<float>>(vectors + params_.shared.bias + 4 * row);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] += bias.values[i];
+    for (int i = 0; i < kRun; ++i) values[i] = add_unfused(values[i], bias.values[i]);
   }
 
   template <class Accumulator>

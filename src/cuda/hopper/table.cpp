@@ -13,10 +13,11 @@ namespace {
 
 constexpr int kLargestSize = INT32_MAX - 1024;  // so that a tile past the edge still has 32-bit coordinates
 
+constexpr const char* kSumNames[]{"_chained", "", "_block", "_group"};
+
 std::string name_of(const Variant& variant) {
-  constexpr const char* kSums[]{"_chained", "", "_block", "_group"};
   return text(variant.skinny() ? "skinny_" : "wide_", variant.a, variant.a == variant.b ? "" : text('_', variant.b),
-              '_', variant.tile_m, 'x', variant.tile_n, kSums[static_cast<int>(variant.sum)],
+              '_', variant.tile_m, 'x', variant.tile_n, kSumNames[static_cast<int>(variant.sum)],
               variant.row_major ? "_row_major" : "");
 }
 
@@ -57,6 +58,11 @@ class HopperKernel final : public Kernel {
 
   bool writes_group_scales(const Problem& problem, const Config& config) const override {
     return holds_whole_groups(entry_.variant, problem, config);
+  }
+
+  std::string arithmetic() const override {
+    const Variant& variant = entry_.variant;
+    return text(variant.skinny() ? "skinny" : "wide", kSumNames[static_cast<int>(std::min(variant.sum, Sum::block_scaled))]);
   }
 
   std::size_t scratch_bytes(const Problem& problem) const override {
@@ -101,6 +107,7 @@ class HopperKernel final : public Kernel {
 
 void add_kernels(KernelTable& table) {
   Entries entries;
+  // Batch-invariant products get the first kind of kernel that serves them, so those for any number of tokens lead.
   for (const auto add : {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3,
                          add_skinny_other_types, add_skinny_weight_only, add_row_major})
     add(entries);

@@ -159,7 +159,7 @@ class WideEpilogue {
                       place_of(patch, first, i).live + place_of(patch, first, i + 1).live);
       if (!MayCopy || problem.round_before_bias) rounded.widen(pair);
       const float2 added = params_.shared.bias ? bias[i / 4 * 4] : float2{};
-      values[i] = pair[0] + added.x, values[i + 1] = pair[1] + added.y;
+      values[i] = add_unfused(pair[0], added.x), values[i + 1] = add_unfused(pair[1], added.y);
     }
   }
 

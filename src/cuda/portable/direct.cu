@@ -19,7 +19,7 @@
 namespace gemm8::detail::portable {
 namespace {
 
-constexpr int kTile = 16, kThreads = kTile * kTile, kWarps = kThreads / 32;
+constexpr int kTile = kDirectTile, kThreads = kTile * kTile, kWarps = kThreads / 32;
 constexpr int kChunkBytes = 64;                                 // of a row: 16 for each of the four lanes that share it
 constexpr int kRoundBytes = kWarps * kChunkBytes, kRounds = 2;  // that are loaded at once
 

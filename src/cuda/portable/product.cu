@@ -280,7 +280,7 @@ class PortableKernel final : public Kernel {
     const Job job{cuda::list_row_tiles(problem, kTile, context), problem};
     const int row_tiles = problem.grouped() ? cuda::most_row_tiles(problem, kTile) : ceil_div(problem.m, kTile);
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = cuda::blocks_for(job.strips(row_tiles)),
+                        {.blocks = std::min<unsigned>(cuda::blocks_for(job.strips(row_tiles)), problem.max_blocks),
                          .threads = kThreads,
                          .may_start_early = problem.overlap >= 0},
                         &job, context);

@@ -229,7 +229,8 @@ bool is_usual(const Cast& cast) {
 void quantize_rows(const Cast& cast, const Context& context) {
   // Many rows want the most bytes in flight for each thread; a few want the least work for each.
   const std::int64_t rows = std::int64_t{cast.m} * cast.batch.count;
-  const int runs_each = rows > context.device.multiprocessors || cast.k > 4096 ? kHeldRuns : 2;
+  const bool many_rows = rows > context.device.multiprocessors || cast.batch_invariant;
+  const int runs_each = many_rows || cast.k > 4096 ? kHeldRuns : 2;
   const int threads = std::clamp(round_up(ceil_div(cast.k, kRun * runs_each), 32), 32, kMaxThreads);
   constexpr void (*kKernels[2][2])(Cast){{quantize_by_rows<false, false>, quantize_by_rows<false, true>},
                                          {quantize_by_rows<true, false>, quantize_by_rows<true, true>}};

@@ -5,10 +5,10 @@ namespace gemm8::detail::hopper {
 
 template <DType Type>
 void add_for_type(Entries& entries) {
-  entries.push_back(entry<Compiled<Family::skinny, Type, Type, 16, 64, Sum::promoted, true>>());
-  entries.push_back(entry<Compiled<Family::skinny, Type, Type, 128, 64, Sum::promoted, true>>());
   entries.push_back(entry<Compiled<Family::wide, Type, Type, 128, 64, Sum::chained, true>>());
   entries.push_back(entry<Compiled<Family::wide, Type, Type, 128, 256, Sum::chained, true>>());
+  entries.push_back(entry<Compiled<Family::skinny, Type, Type, 16, 64, Sum::promoted, true>>());
+  entries.push_back(entry<Compiled<Family::skinny, Type, Type, 128, 64, Sum::promoted, true>>());
 }
 
 void add_row_major(Entries& entries) {

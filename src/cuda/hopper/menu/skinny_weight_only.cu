@@ -11,10 +11,10 @@ void add_any_scales(Entries& entries) {
 
 void add_skinny_weight_only(Entries& entries) {
   using enum DType;
-  add_skinny<bf16, e4m3, Sum::chained, 64, 16>(entries);
-  add_skinny<bf16, int8, Sum::chained, 64, 16>(entries);
   add_any_scales<bf16, e4m3, e5m2, int8>(entries);
   add_any_scales<fp16, e4m3, e5m2, int8>(entries);
+  add_skinny<bf16, e4m3, Sum::chained, 64, 16>(entries);
+  add_skinny<bf16, int8, Sum::chained, 64, 16>(entries);
 }
 
 }  // namespace gemm8::detail::hopper
