@@ -14,6 +14,7 @@ from gemm8._matmul import explain, scaled_mm
 from gemm8._models.convert import convert
 from gemm8._models.load import from_pretrained
 from gemm8._quantize import Quantized, dequantize, quantize, rms_norm_quantize
+from gemm8._settings import configure
 from gemm8._tuning import autotune
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Quantized",
     "__version__",
     "autotune",
+    "configure",
     "convert",
     "dequantize",
     "explain",

@@ -19,10 +19,10 @@ constexpr int kTileTokens = 256, kTileWeights = 128 * kPanelWeights;  // the tok
 
 struct Tiling {
   Tiling(const Problem& problem, const Microkernel& kernel, int threads)
-      : few_tokens(problem.m <= kFewTokens),
-        panel_tokens(few_tokens ? problem.m : kernel.panel_tokens),
-        depth(std::min(few_tokens ? kDotDepth : kPanelDepth, round_up(std::min(problem.k, kDotDepth), kGroup))),
-        tiles_m(ceil_div(problem.m, kTileTokens)),
+      : by_dots(problem.m <= kFewTokens || problem.batch_invariant),
+        panel_tokens(by_dots ? std::min(problem.m, kFewTokens) : kernel.panel_tokens),
+        depth(std::min(by_dots ? kDotDepth : kPanelDepth, round_up(std::min(problem.k, kDotDepth), kGroup))),
+        tiles_m(ceil_div(problem.m, by_dots ? kFewTokens : kTileTokens)),
         tokens(round_up(ceil_div(problem.m, tiles_m), panel_tokens)) {
     const std::int64_t row_tasks = std::int64_t{problem.batch.count} * tiles_m;
     const int pieces = round_up(ceil_div(problem.n, kTileWeights), row_tasks % threads == 0 ? 1 : threads);
@@ -32,7 +32,9 @@ struct Tiling {
     tasks = row_tasks * tiles_n;
   }
 
-  bool few_tokens;
+  // The two inner loops round differently. Batch invariance keeps to dots, which halves the speed of many tokens:
+  // panels would cost a single token far more.
+  bool by_dots;
   int panel_tokens, depth, tiles_m, tokens, weights, tiles_n;
   std::int64_t tasks;
 };
@@ -62,7 +64,7 @@ class Worker {
       count_k_ = std::min(left, tiling_.depth);
       groups_ = ceil_div(count_k_, kGroup);
       pack_tokens();
-      for (int side = 0; side < problem_.projections(); ++side) tiling_.few_tokens ? add_dots(side) : add_panels(side);
+      for (int side = 0; side < problem_.projections(); ++side) tiling_.by_dots ? add_dots(side) : add_panels(side);
     }
     write_tile();
   }
@@ -93,12 +95,12 @@ class Worker {
   void pack_tokens() {
     const std::size_t depth = std::size_t{1} * groups_ * kGroup, panel = tiling_.panel_tokens;
     for (int row = 0; row < round_up(rows_, tiling_.panel_tokens); ++row) {
-      float* widened = tiling_.few_tokens ? &tokens_[row * depth] : weights_;
+      float* widened = tiling_.by_dots ? &tokens_[row * depth] : weights_;
       if (row < rows_)
         widen(problem_.a, problem_.scale_a, first_row_ + row, widened);
       else
         std::fill_n(widened, depth, 0.F);
-      if (tiling_.few_tokens) continue;
+      if (tiling_.by_dots) continue;
       float* column = &tokens_[row / panel * panel * depth + row % panel];
       for (std::size_t k = 0; k < depth; ++k) column[k * panel] = widened[k];
     }

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--kernels", default="", metavar="PREFIX", help="plan only with kernels whose name starts so")
     parser.addoption("--cases", type=int, default=300, help="how many cases each property test draws")
     parser.addoption("--case", type=int, metavar="NUMBER", help="run only this case of the property tests")
+    parser.addoption("--soak-seconds", type=float, default=0, help="keep the test of eight threads going this long")
     parser.addoption("--hang-seconds", type=float, help="end a process whose test runs this long, and say what it ran")
 
 

@@ -16,7 +16,9 @@ from support import calls, reference
 from support.activity import check_each
 from support.compare import assert_quantized, assert_same_bits, assert_within, locate
 from support.formats import ACTIVATIONS, BF16, E4M3, EIGHT_BIT, FP16, FP32, GATED, INT8, SCALINGS, name_of
+from support.invariance import check_product
 from support.processes import python
+from support.products import Case, Product
 from support.tensors import normal, ones, weight
 
 CPU = torch.device("cpu")
@@ -137,6 +139,13 @@ def test_the_number_of_threads_changes_no_bit_of_few_tokens(microkernel, input_s
     up, down = weight(2 * 700, 1100, CPU, scaling, dtype), weight(1100, 700, CPU, scaling, dtype)
     x = normal((m, 1100), BF16, CPU)
     assert_any_thread_count_agrees(lambda: [gemm8.mlp(x, up, down, input_scaling=input_scaling, out_dtype=FP32)])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("scalings", [("row", "row"), ("group", "block")], ids=name_of)
+def test_every_microkernel_can_be_batch_invariant(microkernel, scalings, count):
+    with gemm8.configure(batch_invariant=True), threads(count):
+        check_product(Product(Case(300, 70, 4400, scalings=scalings, activation="swiglu", bias=FP32), CPU))
 
 
 @pytest.mark.parametrize("scaling", [*SCALINGS, "static"])

@@ -18,7 +18,6 @@ from support.products import forcing
 from support.tensors import ALIGNED, LAYOUTS, POISON, full, memory_of, place, uneven
 from support.walk import SCALING_PAIRS, path, runs
 from test_dependent_launch import check_late_read, check_late_writes
-from test_properties import for_each
 from test_sanitizer import BARE
 
 SIZES = {
@@ -184,7 +183,7 @@ def test_any_grouped_product_matches_float64(device, kernel_prefix, case_numbers
         if configs := case.configs(device, kernel_prefix):
             product.check(rng.choice(configs))
 
-    for_each(case_numbers, check)
+    draw.for_each(case_numbers, check)
 
 
 @every_scaling_pair

@@ -27,7 +27,6 @@ from support.formats import (
     name_of,
 )
 from support.tensors import LAYOUTS, POISON, full, normal
-from test_properties import for_each
 from test_sanitizer import BARE
 
 few_and_many_tokens = pytest.mark.parametrize("tokens", [3, 300])
@@ -273,7 +272,7 @@ def test_any_layer_matches_float64(device, case_numbers):
             layout=draw.layout(rng),
         ).check(device)
 
-    for_each(case_numbers, check)
+    draw.for_each(case_numbers, check)
 
 
 def other_weight(*shape):

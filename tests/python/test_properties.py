@@ -1,27 +1,15 @@
 """Seeded property tests: `--cases 5000` draws more, and `--case NUMBER` repeats one."""
 
-import random
 from dataclasses import replace
 from functools import partial
-
-import torch
 
 import gemm8
 from gemm8 import _inspect
 from support import draw, faults
-from support.activity import check_each, doing
+from support.activity import doing
 from support.compare import assert_same_bits
 from support.products import Product
 from support.tensors import memory_of
-
-
-def for_each(case_numbers, check):
-    def check_number(label):
-        number = int(label.split()[-1])
-        torch.manual_seed(number)
-        check(random.Random(number))
-
-    check_each([f"--case {number}" for number in case_numbers], check_number)
 
 
 def test_any_product_matches_float64(device, kernel_prefix, case_numbers):
@@ -36,7 +24,7 @@ def test_any_product_matches_float64(device, kernel_prefix, case_numbers):
         if configs:
             product.check(rng.choice(configs))
 
-    for_each(case_numbers, check)
+    draw.for_each(case_numbers, check)
 
 
 def test_any_wrong_argument_is_refused_and_does_no_harm(device, case_numbers):
@@ -58,4 +46,4 @@ def test_any_wrong_argument_is_refused_and_does_no_harm(device, case_numbers):
                 assert_same_bits(memory, old)
         product.check()
 
-    for_each(case_numbers, check)
+    draw.for_each(case_numbers, check)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gemm8
-from support import reference
+from support import reference, streams
 from support.activity import check_each
 from support.compare import assert_equals, assert_quantized, assert_same_bits, assert_within
 from support.formats import BF16, E4M3, FP32, INT8, SCALINGS, SPANS, name_of
@@ -32,6 +32,7 @@ def test_no_k_still_runs_the_epilogue(device):
     check_cases([case, Case(3, 5, 0), Case(3, 5, 7, batches=((0, 2), (2,)))], device)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("m", [1, 127, 129, 257, 8352])
 def test_ragged_m(device, m):
     check_cases([Case(m, 256, 256, out_type=out_type) for out_type in (FP32, BF16)], device)
@@ -132,14 +133,17 @@ def test_batches(device):
     check_cases([*cases, Case(2, 3, 16, batches=((70_000,), (70_000,)))], device)
 
 
-def test_two_hundred_values_of_m(device):
-    product = Product(Case(600, 80, 272), device)
+def test_two_hundred_values_of_m(device, tuning_folder):
+    """None may stall. A capture fails if anything in it waits for the GPU, and tuning would leave a table."""
+    product, counts = Product(Case(600, 80, 272), device), range(1, 600, 3)
 
-    def check(m):
+    def multiply(m):
         inputs = product.inputs | {name: product.inputs[name][:m] for name in ("a", "scale_a")}
-        assert_within(gemm8.scaled_mm(**inputs, out_dtype=FP32), product.expected[:m])
+        return gemm8.scaled_mm(**inputs, out_dtype=FP32)
 
-    check_each(range(1, 600, 3), check)
+    outs = streams.captured(lambda: {m: multiply(m) for m in counts}, device)()
+    check_each(counts, lambda m: assert_within(outs[m], product.expected[:m]))
+    assert not tuning_folder.exists()
 
 
 def test_one_layout_at_several_alignments(device):

@@ -1,12 +1,25 @@
 """Random cases. Each follows from its number alone, so `--case NUMBER` repeats it."""
 
 import math
+import random
 
+import torch
+
+from support.activity import check_each
 from support.formats import ACTIVATIONS, E4M3, FLOATS, FP8, MODES, OPERAND_PAIRS, SPANS
 from support.products import Case
 from support.tensors import ALIGNED, Layout
 
 EDGES = (1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 384)
+
+
+def for_each(case_numbers, check):
+    def check_number(label):
+        number = int(label.split()[-1])
+        torch.manual_seed(number)
+        check(random.Random(number))
+
+    check_each([f"--case {number}" for number in case_numbers], check_number)
 
 
 def maybe(rng, chance, choices):

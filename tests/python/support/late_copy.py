@@ -54,6 +54,8 @@ COPY:
 }
 """
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+RESERVED_SHARED_BYTES = 1024  # the driver's share of each block
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -85,11 +87,11 @@ def _kernel():
     return function
 
 
-def _launch(to, source, nanoseconds, early):
+def _launch(to, source, nanoseconds, early, blocks=BLOCKS, shared_bytes=0):
     kernel = _kernel()
     attribute = LaunchAttribute(PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
     stream = torch.cuda.current_stream().cuda_stream
-    config = LaunchConfig((BLOCKS, 1, 1), (THREADS, 1, 1), 0, stream, ctypes.pointer(attribute), int(early))
+    config = LaunchConfig((blocks, 1, 1), (THREADS, 1, 1), shared_bytes, stream, ctypes.pointer(attribute), int(early))
     values = [ctypes.c_uint64(value) for value in (to.data_ptr(), source.data_ptr(), source.numel(), nanoseconds)]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     _driver("cuLaunchKernelEx", ctypes.byref(config), kernel, pointers, None)
@@ -108,6 +110,14 @@ def late_copy(to, source):
 def impatient_copy(to, source):
     """A faulty successor: launched early, it never waits."""
     _launch(to, source, 0, early=True)
+
+
+def hold_sms(device, count, nanoseconds):
+    """Keeps other kernels off `count` SMs, with blocks that take all of their shared memory and copy nothing."""
+    shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor - RESERVED_SHARED_BYTES
+    _driver("cuFuncSetAttribute", _kernel(), MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    nothing = torch.empty(0, dtype=torch.uint8, device=device)
+    _launch(nothing, nothing, nanoseconds, early=False, blocks=count, shared_bytes=shared_bytes)
 
 
 def has_dependent_launch(device):
