@@ -14,6 +14,16 @@ from gemm8._tuning import command as tune_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except Error as error:
+        print(f"gemm8 {args.command}: {error}", file=sys.stderr)
+        return 1
+    return status
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gemm8", description="8-bit matrix multiplication.")
     parser.add_argument("--version", action="version", version=f"gemm8 {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -39,13 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     tune_command.add_arguments(tune)
     tune.set_defaults(run=tune_command.main)
 
-    args = parser.parse_args(argv)
-    try:
-        status: int = args.run(args)
-    except Error as error:
-        print(f"gemm8 {args.command}: {error}", file=sys.stderr)
-        return 1
-    return status
+    for each in (parser, *commands.choices.values()):
+        each.allow_abbrev = False  # An abbreviation that works today would break when a flag is added.
+    return parser
 
 
 def _info(_: argparse.Namespace) -> int:

@@ -22,7 +22,7 @@ from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer
 from gemm8._bench.model import ModelCase
 from gemm8._bench.operands import Operands, Product
-from gemm8._bench.products import HostCase, ProductCase
+from gemm8._bench.products import HostCase, InvariantCase, ProductCase
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.reference import real
 from gemm8._bench.report import Report
@@ -38,7 +38,7 @@ def shrink(case):
     match case:
         case HostCase() | ModelCase():
             return case
-        case ProductCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
+        case ProductCase() | InvariantCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
             p = case.product
             small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
             return dataclasses.replace(case, product=small)
@@ -185,7 +185,16 @@ def test_floor_is_the_larger_of_memory_time_and_tensor_core_time():
 def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
     products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
-    others = {"host": 1, "quantize": 4, "repack": 4, "mlp": 9, "layer": 6, "epilogue": 2, "drop-ins": 71}
+    others = {
+        "host": 1,
+        "quantize": 4,
+        "repack": 4,
+        "mlp": 9,
+        "layer": 6,
+        "epilogue": 2,
+        "drop-ins": 71,
+        "invariant": 40,
+    }
     assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
 
 
@@ -205,7 +214,7 @@ def test_summary_is_the_geometric_mean_with_the_worst_shape(overhead, mean, wors
         Result("slow", {"default": Times(6, 3)}),
         Result("lonely", {"default": Times(5, None)}, error="no peer"),
     ]
-    report = Report("toy", Table("title", [], overhead), results)
+    report = Report("toy", "title", overhead, 2, results)
     summary = report.json()["summary"]["default"]
     assert summary["geometric_mean"] == pytest.approx(mean)
     assert (summary["worst_shape"], summary["worst_ratio"]) == worst
@@ -231,6 +240,19 @@ class TestSuites:
         assert all(table["twin_ratio"] > 0 for table in document["tables"])
         assert document["versions"]["torch"] == torch.__version__
         assert document["hardware"]["device"]
+
+    def test_saved_results_give_the_same_output_again(self, capsys, tmp_path, device):
+        saved = tmp_path / "results.json"
+        saved.write_text(bench(capsys, device, "decode", "repack", "--json")[1])
+        assert command.main(parse("decode", "repack", "--load", str(saved), "--json")) == 0
+        assert capsys.readouterr().out == saved.read_text()
+
+    def test_only_gemm8s_side_of_the_invariant_suite_is_invariant(self, monkeypatch, device):
+        contest, plans = SUITES["invariant"][0].cases[0].contest(device), []
+        monkeypatch.setattr(gemm8, "scaled_mm", lambda a, b: plans.append(gemm8.explain(a, b)))
+        for contender in (*contest.ours.values(), *contest.peers().values()):
+            contender.call(0)
+        assert ["batch-invariant" in plan for plan in plans] == [True, False]
 
     def test_decode_table_has_every_variant(self, capsys, device):
         status, output = bench(capsys, device, "decode")
@@ -332,7 +354,12 @@ def test_says_when_a_gpu_is_needed(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("argv", "message"), [(["decod"], "invalid choice: 'decod'"), (["mid", "--rounds", "0"], "whole number above 0")]
+    ("argv", "message"),
+    [
+        (["decod"], "invalid choice: 'decod'"),
+        (["mid", "--rounds", "0"], "whole number above 0"),
+        (["mid", "--rounds", "2", "--load", "results.json"], "not allowed with"),
+    ],
 )
 def test_refuses_bad_arguments(capsys, argv, message):
     with pytest.raises(SystemExit):

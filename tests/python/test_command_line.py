@@ -114,3 +114,9 @@ def test_demo_on_a_folder_with_no_model(tmp_path, capsys):
     status, _, error = demo(tmp_path, capsys)
     assert status == 1
     assert "no .safetensors file" in error
+
+
+def test_flags_cannot_be_abbreviated(capsys):
+    with pytest.raises(SystemExit):
+        _cli.main(["bench", "cpu", "--round", "1"])
+    assert "unrecognized arguments: --round" in capsys.readouterr().err

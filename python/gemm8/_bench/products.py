@@ -102,6 +102,34 @@ class ProductCase:
 
 
 @dataclass(frozen=True)
+class InvariantCase:
+    """A product with batch invariance, against itself without."""
+
+    product: Product
+
+    @property
+    def name(self) -> str:
+        return self.product.name
+
+    def contest(self, device: torch.device) -> Contest:
+        operands = self.product.operands(device)
+
+        def multiply(copy: int) -> torch.Tensor:
+            with gemm8.configure(batch_invariant=True):
+                return operands.multiply(copy)
+
+        with gemm8.configure(batch_invariant=True):
+            kernel = str(operands.default_plan().config)
+        return Contest(
+            {"default": Contender(multiply, operands.reference)},
+            lambda: {str(operands.default_plan().config): operands.contender()},
+            copies=len(operands.weights),
+            kernel=kernel,
+            floor_us=self.product.floor_us,
+        )
+
+
+@dataclass(frozen=True)
 class HostCase:
     """A product so small that the wall time of eager calls is the host's alone."""
 

@@ -1,28 +1,15 @@
 """A table's results as JSON data and as text."""
 
 import dataclasses
-import platform
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-import gemm8
-from gemm8 import _inspect
 from gemm8._bench.contest import Result, Times
-from gemm8._bench.suites import Table
 
-
-def environment(device: torch.device) -> dict[str, dict[str, Any]]:
-    processor = torch.cpu.get_capabilities()["cpu_name"]
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
-    backends = {backend.name: backend.detail for backend in _inspect.backends() if backend.available}
-    return {
-        "hardware": {"device": name, "processor": processor, "threads": torch.get_num_threads(), **backends},
-        "versions": {"gemm8": gemm8.__version__, "torch": str(torch.__version__), "python": platform.python_version()},
-    }
+_OVERHEAD, _SPEED = "gemm8 / peer", "peer / gemm8"
 
 
 @dataclass(frozen=True)
@@ -36,17 +23,32 @@ class Summary:
 @dataclass(frozen=True)
 class Report:
     suite: str
-    table: Table
+    title: str
+    overhead: bool
+    rounds: int
     results: Sequence[Result]
+
+    @classmethod
+    def from_json(cls, table: dict[str, Any]) -> "Report":
+        """Reads the times. Ratios and summaries follow from them."""
+        results = [_result_from_json(shape) for shape in table["shapes"]]
+        if not results:
+            raise ValueError("a table has no shapes")
+        return cls(str(table["suite"]), str(table["title"]), table["ratio"] == _OVERHEAD, table["rounds"], results)
 
     @property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.error is not None]
 
+    @property
+    def variants(self) -> list[str]:
+        return list(dict.fromkeys(variant for result in self.results for variant in result.variants))
+
     def json(self) -> dict[str, Any]:
         return {
             "suite": self.suite,
-            "title": self.table.title,
+            "title": self.title,
+            "rounds": self.rounds,
             "ratio": self._ratio_meaning,
             "shapes": [self._shape_json(result) for result in self.results],
             "summary": {variant: dataclasses.asdict(summary) for variant, summary in self._summaries().items()},
@@ -54,7 +56,7 @@ class Report:
         }
 
     def text(self) -> str:
-        lines = [f"{self.suite}: {self.table.title}. Microseconds; ratio = {self._ratio_meaning}.", *self._grid()]
+        lines = [f"{self.suite}: {self.title}. Microseconds; ratio = {self._ratio_meaning}.", *self._grid()]
         lines += [
             f"{variant}: geometric mean {summary.geometric_mean:.3f} over {summary.shapes} of {len(self.results)} "
             f"shapes, worst {summary.worst_ratio:.3f} at {summary.worst_shape}"
@@ -67,11 +69,7 @@ class Report:
 
     @property
     def _ratio_meaning(self) -> str:
-        return "gemm8 / peer" if self.table.overhead else "peer / gemm8"
-
-    @property
-    def _variants(self) -> list[str]:
-        return list(dict.fromkeys(variant for result in self.results for variant in result.variants))
+        return _OVERHEAD if self.overhead else _SPEED
 
     @property
     def _twins(self) -> list[float]:
@@ -80,14 +78,14 @@ class Report:
     def _ratio(self, times: Times | None) -> float | None:
         if times is None or times.peer_us is None:
             return None
-        return times.gemm8_us / times.peer_us if self.table.overhead else times.peer_us / times.gemm8_us
+        return times.gemm8_us / times.peer_us if self.overhead else times.peer_us / times.gemm8_us
 
     def _summaries(self) -> dict[str, Summary]:
         summaries = {}
-        for variant in self._variants:
+        for variant in self.variants:
             ratios = {r.shape: ratio for r in self.results if (ratio := self._ratio(r.variants.get(variant)))}
             if ratios:
-                worst = (max if self.table.overhead else min)(ratios, key=ratios.__getitem__)
+                worst = (max if self.overhead else min)(ratios, key=ratios.__getitem__)
                 mean = statistics.geometric_mean(ratios.values())
                 summaries[variant] = Summary(mean, len(ratios), worst, ratios[worst])
         return summaries
@@ -110,7 +108,7 @@ class Report:
         columns = [["", "shape", *(result.shape for result in self.results)]]
         columns += [
             [f"{variant:^24}", f"{'gemm8':>8}{'peer':>9}{'ratio':>7}", *(figures(r, variant) for r in self.results)]
-            for variant in self._variants
+            for variant in self.variants
         ]
         if any(result.h100_floor_us for result in self.results):
             columns.append(["   H100", "  floor", *(f"{_number(r.h100_floor_us):>7}" for r in self.results)])
@@ -119,6 +117,24 @@ class Report:
         columns.append(["", "peer", *(result.peer or "-" for result in self.results)])
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _result_from_json(shape: dict[str, Any]) -> Result:
+    def number(value: Any) -> float:
+        if not isinstance(value, (int, float)) or not 0 < value < math.inf:
+            raise ValueError(f"{shape['shape']} has {value!r} where a number above 0 belongs")
+        return value
+
+    def optional(value: Any) -> float | None:
+        return None if value is None else number(value)
+
+    return Result(
+        str(shape["shape"]),
+        {name: Times(number(each["gemm8_us"]), optional(each["peer_us"])) for name, each in shape["variants"].items()},
+        h100_floor_us=optional(shape["h100_floor_us"]),
+        twin_ratio=optional(shape["twin_ratio"]),
+        **{key: shape[key] and str(shape[key]) for key in ("kernel", "peer", "error")},
+    )
 
 
 def _number(value: float | None, decimals: int = 2) -> str:

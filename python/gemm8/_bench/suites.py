@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from gemm8._bench import drop_ins
+from gemm8._bench import drop_ins, timing
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
 from gemm8._bench.operands import Product
-from gemm8._bench.products import HostCase, ProductCase, plain_twin, torch_mm
+from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.training import TrainingCase
 
@@ -32,6 +32,7 @@ class Table:
     title: str
     cases: Sequence[Case]
     overhead: bool = False  # the ratio is gemm8's time over the peer's, instead of the peer's over gemm8's
+    rounds: int = timing.ROUNDS
 
 
 def _grid(weights: Sequence[tuple[int, int]], tokens: Sequence[int], **traits: Any) -> list[Product]:
@@ -120,11 +121,11 @@ _CPU = [
 CPU_SUITE = "cpu"  # runs on the CPU even where there is a GPU
 SUITES: dict[str, Sequence[Table]] = {
     "decode": [
-        Table("MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)])
+        Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)])
     ],
-    "mid": [Table("MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (128, 256, 512, 1024))])],
-    "large": [Table("MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))])],
-    "block": [Table("MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK])],
+    "mid": [Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (128, 256, 512, 1024))])],
+    "large": [Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))])],
+    "block": [Table("DeepSeek's MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK])],
     "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
     CPU_SUITE: _CPU,
     "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
@@ -138,6 +139,14 @@ SUITES: dict[str, Sequence[Table]] = {
     "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
     "epilogue": [
         Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
+    ],
+    "invariant": [
+        Table(
+            "Llama's MxNxK with batch invariance, over the default plan",
+            [InvariantCase(p) for p in _grid(_LLAMA, (1, 16, 64, 256, 4096))],
+            overhead=True,
+            rounds=15,  # it has many shapes
+        )
     ],
     "grouped": [
         Table(
