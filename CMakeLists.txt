@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.27)
 project(gemm8 VERSION 0.1.0 LANGUAGES CXX)
 
 option(GEMM8_CUDA "Build the GPU kernels" ON)
-option(GEMM8_PYTHON "Build the Python module" OFF)
+option(GEMM8_PYTHON "Build and install the Python module, in place of the C++ package" OFF)
 option(GEMM8_TESTS "Build the C++ tests and the example" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -71,6 +71,8 @@ endif()
 
 if(GEMM8_PYTHON)
   add_subdirectory(python/bindings)
+else()
+  include(cmake/install.cmake)
 endif()
 
 if(GEMM8_TESTS)

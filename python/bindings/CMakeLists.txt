@@ -9,5 +9,7 @@ nanobind_add_module(_core BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_
                     pytorch.cpp tuning.cpp)
 target_link_libraries(_core PRIVATE gemm8::gemm8 gemm8_internal)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+# An RPATH, unlike a RUNPATH, comes before LD_LIBRARY_PATH, where another build of libgemm8 may be.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 
 install(TARGETS _core gemm8 LIBRARY DESTINATION gemm8 COMPONENT python)

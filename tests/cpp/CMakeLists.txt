@@ -1,10 +1,13 @@
-include(FetchContent)
-FetchContent_Declare(GTest
-  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
-  EXCLUDE_FROM_ALL SYSTEM FIND_PACKAGE_ARGS)
-FetchContent_MakeAvailable(GTest)
+include("${PROJECT_SOURCE_DIR}/cmake/googletest.cmake")
+if(NOT TARGET GTest::gmock)
+  message(WARNING "The C++ unit tests will be skipped: GoogleTest and GoogleMock are not installed, and could not be "
+                  "downloaded. On Debian or Ubuntu, install libgmock-dev.")
+  add_test(NAME unit_tests_need_googletest COMMAND false)
+  set_tests_properties(unit_tests_need_googletest PROPERTIES SKIP_RETURN_CODE 1)
+  return()
+endif()
 
-add_executable(gemm8_tests api_test.cpp cpu_test.cpp formats_test.cpp)
+add_executable(gemm8_tests api_test.cpp cpu_test.cpp formats_test.cpp public_api_test.cpp)
 target_link_libraries(gemm8_tests PRIVATE gemm8::gemm8 gemm8_internal GTest::gtest_main GTest::gmock)
 if(GEMM8_CUDA)
   target_sources(gemm8_tests PRIVATE gpu_test.cpp planner_test.cpp)
