@@ -1,7 +1,6 @@
 """Finds all that gemm8 promises in Python and on the command line. As a program, it prints the listing."""
 
 import argparse
-import dataclasses
 import enum
 import importlib
 import inspect
@@ -14,10 +13,17 @@ import torch
 import gemm8
 from gemm8 import _cli
 
+
+def _report():
+    reports = []
+    gemm8.convert(torch.nn.Linear(2, 2), report=reports.append)
+    return reports[0]
+
+
 # Users get these from public calls, and never name them.
 RESULTS = {
     "the result of gemm8.explain": lambda: gemm8.explain(torch.ones(1, 1), torch.ones(1, 1)),
-    "the report of gemm8.convert": lambda: _report(),
+    "the report of gemm8.convert": _report,
 }
 # The attributes that a constructor sets show only on an instance.
 _INSTANCES = {
@@ -26,27 +32,21 @@ _INSTANCES = {
 }
 
 
-def _report():
-    reports = []
-    gemm8.convert(torch.nn.Linear(2, 2), report=reports.append)
-    return reports[0]
-
-
 def modules(package=gemm8):
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not found.name.startswith(("_", "lib")):
+        if not found.name.startswith("_") and found.name != "libgemm8":
             yield from modules(importlib.import_module(f"{package.__name__}.{found.name}"))
 
 
 def names():
     """The functions and classes, by their full names."""
-    exported = {f"{each.__name__}.{name}": getattr(each, name) for each in modules() for name in _exports(each)}
-    return {name: value for name, value in exported.items() if callable(value)}
+    return {name: value for name, value in _exports().items() if callable(value)}
 
 
-def _exports(module):
-    return getattr(module, "__all__", [])
+def _exports():
+    exports = ((module, name) for module in modules() for name in getattr(module, "__all__", ()))
+    return {f"{module.__name__}.{name}": getattr(module, name) for module, name in exports}
 
 
 def signature(name, value):
@@ -82,8 +82,6 @@ def members(name, value):
     if instance is not kind:
         inherited = vars(torch.nn.Linear(1, 1)) if isinstance(instance, torch.nn.Linear) else {}
         found |= (vars(instance).keys() - inherited.keys()) | set(getattr(instance, "_buffers", ()))
-    if dataclasses.is_dataclass(kind):
-        found |= {field.name for field in dataclasses.fields(kind)}
     methods = {each: member for each in found if isinstance(member := getattr(kind, each, None), types.FunctionType)}
     return [signature(each, methods[each]) if each in methods else each for each in sorted(found) if each[0] != "_"]
 
@@ -109,13 +107,15 @@ def _usage(action):
 
 
 def listing():
-    lines = ["# Modules", *(module.__name__ for module in modules()), "", "# Functions and classes"]
+    others = {*(module.__name__ for module in modules()), *(_exports().keys() - names().keys())}
+    lines = ["# Modules and values", *sorted(others), "", "# Functions and classes"]
     for name, value in names().items():
         lines.append(signature(name, value))
         lines += [f"    {argument}: {' | '.join(strings)}" for argument, strings in choices(value).items()]
         if isinstance(value, type):
             base = next(base for base in value.__mro__ if not base.__module__.startswith("gemm8"))
-            lines += [f"    is a {base.__module__}.{base.__name__}".replace("builtins.", "")] * (base is not object)
+            if base is not object:
+                lines.append(f"    derives from {base.__name__}")
             lines += [f"    .{member}" for member in members(name, value)]
     for name, make in RESULTS.items():
         lines += [name, *(f"    .{member}" for member in members(name, make()))]
