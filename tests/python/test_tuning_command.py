@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import checkpoints
 import gemm8
 from gemm8 import _cli, _core, _inspect
 from gemm8._bench import data
@@ -81,6 +82,19 @@ def test_a_config_covers_what_the_converted_model_runs(device, capsys, tmp_path,
     assert entries(device) == before
 
 
+@pytest.mark.parametrize(
+    "name", ["compressed-tensors-fp8", "compressed-tensors-fp8-block", "modelopt-block", "modelopt-per-channel"]
+)
+def test_a_quantised_config_covers_what_the_loaded_model_runs(capsys, name):
+    pytest.importorskip("transformers")
+    folder = Path(__file__).parent / "fixtures" / "checkpoints" / name
+    assert tune(capsys, folder, "--tokens", 5, "--device", "cpu")[0] == 0
+    before, model = entries("cpu"), gemm8.from_pretrained(folder, device="cpu")
+    with gemm8.autotune(), torch.no_grad():
+        model(torch.arange(5)[None])
+    assert entries("cpu") == before
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_llama_8b_has_four_products(tmp_path, encoding):
     shapes = [(6144, 4096, False), (28672, 4096, True), (4096, 4096, False), (4096, 14336, False)]
@@ -89,7 +103,7 @@ def test_llama_8b_has_four_products(tmp_path, encoding):
 
 
 def test_a_config_gives_the_types_and_may_nest_the_sizes(tmp_path):
-    config = {"text_config": TINY, "dtype": "float16", "quantization_config": {"weight_block_size": [128, 128]}}
+    config = {"text_config": TINY, "dtype": "float16", "quantization_config": checkpoints.BLOCK}
     assert {(layer.out, layer.scales) for layer in decoder_layers(saved(tmp_path, config))} == {(FP16, "block")}
 
 

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from gemm8._error import Error
+from gemm8._models.formats import Recipe, find_format
+from gemm8._models.scheme import GROUP
 from gemm8._tuning.workload import Layer
 
 # `gemm8.convert` joins their query, key and value weights, and runs gate and up as one product.
 _FUSED = ("llama", "mistral", "qwen2", "qwen3")
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}
+_A_LAYER = "model.layers.0.mlp.down_proj"  # whose quantisation stands for all
 _WAY_OUT = "Give the weights' shapes instead, or run the model under gemm8.autotune()."
 
 
@@ -34,18 +37,27 @@ def decoder_layers(path: Path) -> list[Layer]:
     width, hidden, heads = size("hidden_size"), size("intermediate_size"), size("num_attention_heads")
     head = size("head_dim", width // heads)
     queries, keys = heads * head, size("num_key_value_heads", heads) * head
-    if config.get("model_type") in _FUSED:
-        inputs = [Layer(queries + 2 * keys, width), Layer(2 * hidden, width, gated=True)]
-    else:
-        inputs = [Layer(queries, width), Layer(keys, width), Layer(hidden, width)]
-
+    published = find_format(path.parent, whole)
+    recipe = Recipe("row", "row") if published is None else published.recipe(_A_LAYER, f"{_A_LAYER}.weight")
+    fused = config.get("model_type") in _FUSED
+    joined = fused and (recipe.scaling != "block" or queries % GROUP == keys % GROUP == 0)
+    layers = [Layer(queries + 2 * keys, width)] if joined else [Layer(queries, width), Layer(keys, width)]
+    layers += [Layer(2 * hidden, width, gated=True) if fused else Layer(hidden, width)]
+    layers += [Layer(width, queries), Layer(width, hidden)]
     out = _DTYPES.get(str(whole.get("dtype") or whole.get("torch_dtype")), torch.bfloat16)
-    quantization = whole.get("quantization_config")
-    by_blocks = isinstance(quantization, dict) and quantization.get("weight_block_size")
-    if by_blocks:  # A fused MLP's up product then writes group scales, and such a product takes no entry.
-        inputs = [layer for layer in inputs if not layer.gated]
-    layers = (*inputs, Layer(width, queries), Layer(width, hidden))
-    return [replace(layer, out=out, scales="block" if by_blocks else "row", constant_b=True) for layer in layers]
+    return _as_stored([replace(layer, out=out, constant_b=True) for layer in layers], recipe)
+
+
+def _as_stored(layers: list[Layer], recipe: Recipe) -> list[Layer]:
+    if recipe.scaling in ("group", "block"):
+        layers = [replace(layer, scales=recipe.scaling) for layer in layers]
+    if recipe.inputs is None:
+        return [replace(layer, a=torch.float16 if layer.out == torch.float16 else torch.bfloat16) for layer in layers]
+    # A fused MLP's up product may quantise its own result. One that writes group scales takes no entry.
+    if recipe.inputs == "static":
+        return [replace(layer, out=torch.float8_e4m3fn) if layer.gated else layer for layer in layers]
+    writes_groups = recipe.inputs == "group" and not recipe.power_of_two
+    return [layer for layer in layers if not (layer.gated and writes_groups)]
 
 
 def _read(path: Path) -> dict[str, Any]:
