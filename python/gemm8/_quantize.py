@@ -32,7 +32,9 @@ class Quantized:
     @property
     def mT(self) -> "Quantized":  # noqa: N802 - PyTorch's name
         """The same memory with the last two axes swapped."""
-        return Quantized(self.data.mT, self.scale.mT if self.scale.dim() >= 2 else self.scale)
+        if self.scale.dim() >= 2:
+            return Quantized(self.data.mT, self.scale.mT)
+        return Quantized(self.data.mT, self.scale.reshape(1, -1))  # A flat scale has one element, or one for each row.
 
     def to(self, device: torch.device | str | int) -> "Quantized":
         return Quantized(self.data.to(device=device), self.scale.to(device=device))

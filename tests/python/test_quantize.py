@@ -269,3 +269,11 @@ def test_quantized_moves_and_transposes_with_its_scale(device):
     assert_same_bits(moved.data, q.data)
     assert_same_bits(moved.scale, q.scale)
     assert len(torch.utils._pytree.tree_leaves(q)) == 2
+
+
+@pytest.mark.parametrize("k", [40, 72], ids=["square", "oblong"])
+def test_a_flat_scale_stays_with_its_rows_through_a_transpose(device, k):
+    q = gemm8.quantize(normal((40, k), BF16, device))
+    flat = gemm8.Quantized(q.data, q.scale.flatten())
+    assert_same_bits(gemm8.dequantize(flat.mT), gemm8.dequantize(q).mT)
+    assert_same_bits(gemm8.scaled_mm(flat, flat.mT), gemm8.scaled_mm(q, q.mT))
