@@ -11,7 +11,7 @@ Skip = str | Iterable[str] | Callable[[str, Module], bool]
 
 
 def skipped_names(function: str, layers: Mapping[str, Module], skip: Skip) -> list[str]:
-    if callable(skip):
+    if callable(skip) and not isinstance(skip, type):  # A class would be called too, and might skip every layer.
         return [name for name, layer in layers.items() if skip(name, layer)]
     names = []
     for pattern in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]:

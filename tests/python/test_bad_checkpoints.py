@@ -83,6 +83,12 @@ def test_compressed_tensors_schemes_that_are_not_supported(tmp_path, part, chang
     assert_refused(folder, "config.json", "_proj.weight", word)
 
 
+def test_a_config_that_no_model_can_be_built_from(tmp_path):
+    checkpoint = checkpoints.make()
+    checkpoint.config["hidden_act"] = "SILU"
+    assert_refused(checkpoint.write(tmp_path), "config.json", "'SILU'")
+
+
 def test_missing_and_cut_off_files(tmp_path):
     checkpoints.make().write(tmp_path, shards=3)
     shard = tmp_path / "model-1.safetensors"

@@ -47,11 +47,11 @@ def test_the_report_gives_every_reason(capsys):
     model.tied.weight = model.table.weight
     model["subclass"] = Scaled(8, 8)
     model["wide"], model["absent"] = nn.Linear(8, 8).double(), nn.Linear(8, 8, device="meta")
-    model["normed"] = nn.utils.spectral_norm(nn.Linear(8, 8))
+    model["normed"], model["lazy"] = nn.utils.spectral_norm(nn.Linear(8, 8)), nn.LazyLinear(8)
     report = report_of(model, skip="unw*")
     assert report.converted == {"plain": "float8_e4m3fn, row scales, row inputs"}
     reasons = {"tied": "tied", "unwanted": "skip", "subclass": "Scaled", "wide": "float64", "absent": "meta"}
-    reasons["normed"] = "not a plain parameter"
+    reasons |= {"normed": "not a plain parameter", "lazy": "LazyLinear"}
     assert report.skipped.keys() == reasons.keys()
     assert all(word in report.skipped[name] for name, word in reasons.items())
     assert [name for name, layer in model.items() if isinstance(layer, gemm8.nn.Linear)] == ["plain"]
@@ -85,6 +85,22 @@ def test_samples_give_static_scales(device, wrap):
     assert model[1].training
 
 
+def test_a_layer_that_the_samples_give_only_zeros_stays_dynamic(device):
+    model = two_layers(device)
+    report_of(model, samples=[torch.zeros(4, 160, device=device)])
+    assert (model[0].input_scale, model[0].input_scaling, model[3].input_scaling) == (None, "row", "tensor")
+
+
+@pytest.mark.parametrize("recipe", ["row", "delayed"])
+@torch.no_grad()
+def test_a_model_that_was_trained_in_fp8_converts_as_a_plain_one(device, recipe):
+    plain, x = two_layers(device).eval(), normal((9, 160), FP32, device)
+    trained = gemm8.training.convert(copy.deepcopy(plain), recipe)
+    assert report_of(trained) == report_of(plain)
+    assert trained.state_dict().keys() == plain.state_dict().keys()
+    assert_same_bits(trained(x), plain(x))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -92,8 +108,10 @@ def test_samples_give_static_scales(device, wrap):
         ({"weight_dtype": BF16}, "weight_dtype is torch.bfloat16"),
         ({"input_scaling": "static"}, "input_scaling is 'static'"),
         ({"skip": "head"}, "matches no linear layer"),
+        ({"skip": nn.Identity}, "a function of the name and the layer"),
         ({"report": True}, "report is True"),
         ({"samples": []}, "samples is empty"),
+        ({"samples": [torch.zeros(160)], "skip": "3"}, "anything but zeros"),
         ({"samples": torch.ones(4, 160)}, "samples has type Tensor"),
         ({"samples": [torch.ones(160)], "input_scaling": None}, "input_scaling is None"),
     ],

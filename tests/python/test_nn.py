@@ -164,6 +164,8 @@ def test_weight_stands_for_the_real_values(device):
     assert (layer.weight.dtype, layer.weight.shape, layer.weight.device) == (FP32, real.shape, real.device)
     for values in (layer.weight + 0, layer.weight.T.T, layer.weight.data.clone(), torch.cat([layer.weight])):
         assert_same_bits(values, real)
+    assert_same_bits(copy.deepcopy(layer.weight), real)
+    assert layer.weight.tolist() == layer.weight.detach().cpu().numpy().tolist() == real.tolist()
     assert_same_bits(torch.nn.functional.linear(x, layer.weight, layer.bias).detach(), layer(x).detach())
 
 

@@ -1,4 +1,4 @@
-"""The classes of transformers that gemm8 knows, recognised without importing it."""
+"""The classes that `convert` knows, recognised without importing transformers or `gemm8.training`."""
 
 import torch
 from torch.nn import Module
@@ -42,8 +42,12 @@ def is_conv1d(module: Module) -> bool:
     return path(type(module)) == "transformers.pytorch_utils.Conv1D"
 
 
+def is_training_layer(module: Module) -> bool:
+    return path(type(module)) == "gemm8.training.Linear"
+
+
 def is_plain_layer(module: Module) -> bool:
-    return type(module) is torch.nn.Linear or is_conv1d(module)
+    return type(module) is torch.nn.Linear or is_conv1d(module) or is_training_layer(module)
 
 
 def is_plain_experts(module: Module) -> bool:

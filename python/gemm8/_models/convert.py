@@ -13,7 +13,7 @@ from torch.nn import Module
 from gemm8._error import Error
 from gemm8._layers import InputScaling
 from gemm8._models import experts, fusion, scheme
-from gemm8._models.classes import is_conv1d, is_plain_experts, is_plain_layer
+from gemm8._models.classes import is_conv1d, is_plain_experts, is_plain_layer, is_training_layer
 from gemm8._models.frozen import Frozen
 from gemm8._models.storage import aligned
 from gemm8._quantize import Quantized, Scaling, quantize
@@ -23,6 +23,7 @@ from gemm8.nn import Linear
 _Model = TypeVar("_Model", bound=Module)
 
 _NAMES_SHOWN = 3
+_SCALE_OF_ZEROS = 1e-30  # or less. It would round every later input to nothing.
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +60,8 @@ def convert(
 ) -> _Model:
     """Turns a model's `torch.nn.Linear` and GPT-2 `Conv1D` layers into `gemm8.nn.Linear` in place, and returns it.
 
-    The experts of Qwen3-MoE, Mixtral and DeepSeek-V3 are quantised too, and run through `gemm8.moe`.
+    It takes the layers of `gemm8.training` too. The experts of Qwen3-MoE, Mixtral and DeepSeek-V3 are quantised, and
+    run through `gemm8.moe`.
 
     Args:
         model: Any module, on the CPU or CUDA devices.
@@ -142,8 +144,10 @@ def choose(function: str, model: Module, skip: Skip, head: bool) -> tuple[dict[s
     return chosen, {name: reason for name, reason in reasons.items() if reason is not None}
 
 
-def quantize_layer(layer: Module, weight: Tensor, scaling: Scaling, dtype: torch.dtype, inputs: scheme.Inputs) -> None:
+def quantize_layer(layer: Any, weight: Tensor, scaling: Scaling, dtype: torch.dtype, inputs: scheme.Inputs) -> None:
     """`weight` is laid out as the layer's own."""
+    if is_training_layer(layer):
+        layer._forget_recipe()
     Linear._take_over(layer, _quantize(weight.mT if is_conv1d(layer) else weight, scaling, dtype), scaling, inputs)
 
 
@@ -166,7 +170,7 @@ def _quantize(weight: Tensor, scaling: Scaling, dtype: torch.dtype) -> Quantized
 def finish(model: Module, fuse: bool) -> list[str]:
     """Fits the rest of a model to its quantised layers. Returns the names of the fused blocks."""
     for parameter in model.parameters():
-        if parameter.dim() == 1 and type(parameter) is torch.nn.Parameter:  # biases, and the norms that get fused
+        if type(parameter) is torch.nn.Parameter and parameter.dim() == 1:  # biases, and the norms that get fused
             parameter.data = aligned(parameter.data)
     for module in model.modules():
         if isinstance(module, torch.nn.TransformerEncoderLayer) and _holds_quantized(module):
@@ -190,7 +194,7 @@ def _pretrained_models(model: Module) -> list[Any]:
 def _calibrate(
     model: Module, layers: Mapping[str, Module], samples: Iterable[Any], weight_dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """A static scale for each layer that the samples reach: the largest that any of its inputs would get."""
+    """A static scale for each layer that gets more than zeros: the largest that any of its inputs would get."""
     if isinstance(samples, (Tensor, Mapping, str)) or not isinstance(samples, Iterable):
         raise Error(f"gemm8.convert: samples has type {type(samples).__name__}. Use a list of the model's inputs.")
     dtype = torch.int8 if weight_dtype == torch.int8 else torch.float8_e4m3fn
@@ -217,6 +221,7 @@ def _calibrate(
             hook.remove()
         for module, training in modes.items():
             module.training = training
+    scales = {name: scale for name, scale in scales.items() if scale > _SCALE_OF_ZEROS}
     if layers and not scales:
-        raise Error("gemm8.convert: samples is empty, or reaches none of the layers. Give at least one input.")
+        raise Error("gemm8.convert: samples is empty, or gives no layer anything but zeros. Use real inputs.")
     return scales

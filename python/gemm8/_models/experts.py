@@ -35,7 +35,7 @@ class Stack(Frozen):
             scale = torch.stack([each.mT for each in scales]).mT if scaling == "group" else torch.stack(scales)
         self._hold(Quantized(data, scale), scaling, inputs, dtype)
 
-    def real_values(self, expert: int, dtype: torch.dtype) -> Tensor:
+    def _real_values(self, expert: int, dtype: torch.dtype) -> Tensor:
         return dequantize(Quantized(self.weight_data[expert], self.weight_scale[expert]), dtype)
 
     def extra_repr(self) -> str:
@@ -102,7 +102,7 @@ class _WithGradient(torch.autograd.Function):
         (x, ids, weights), experts = ctx.saved_tensors, ctx.experts
         grad_x, grad_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
         for expert in ids[(ids >= 0) & (ids < len(experts.down_proj.weight_data))].unique().tolist():
-            gate, up, down = (experts.get_submodule(part).real_values(expert, x.dtype) for part in PARTS)
+            gate, up, down = (experts.get_submodule(part)._real_values(expert, x.dtype) for part in PARTS)
             tokens, slots = torch.where(ids == expert)
             with torch.enable_grad():
                 rows, shares = x[tokens].detach().requires_grad_(), weights[tokens, slots].detach().requires_grad_()

@@ -19,8 +19,12 @@ class Skeleton:
     def __init__(self, folder: Path, tensors: Mapping[str, Stored]) -> None:
         self._folder = folder
         self.config, self._class = _read_config(folder / "config.json")
-        with torch.device("meta"):
-            self.model = self._class(self.config)
+        try:
+            with torch.device("meta"):
+                self.model = self._class(self.config)
+        except Exception as error:  # An unknown activation is a KeyError, a size of 0 a ZeroDivisionError, and so on.
+            problem = f"transformers cannot build a {self._class.__name__} from it: {error!r}"
+            raise refusal(folder / "config.json", problem) from error
         self.state: dict[str, Tensor] = self.model.state_dict()
         self.sources: dict[str, Stored] = {}  # by the model's name for it
         self.reshaped: dict[str, list[Stored]] = {}  # those that transformers stacks or splits, such as experts

@@ -59,11 +59,15 @@ class Linear(nn.Linear):
 
     def _adopt(self, recipe: RecipeName, gradient_dtype: torch.dtype) -> None:
         """Adds all that an `nn.Linear` lacks, in place of any earlier recipe."""
+        self._forget_recipe()
         self.recipe, self.gradient_dtype = recipe, gradient_dtype
-        for name in _delayed.BUFFERS:
-            self._buffers.pop(name, None)
         if recipe == "delayed":
             self._buffers.update(_delayed.fresh_state(self.weight.device))
+
+    def _forget_recipe(self) -> None:
+        for name in ("recipe", "gradient_dtype", *_delayed.BUFFERS):
+            if hasattr(self, name):
+                delattr(self, name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         """The delayed state follows the layer to a device, but stays float32 and is never left uninitialised."""
