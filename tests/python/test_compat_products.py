@@ -26,6 +26,11 @@ def operands(m, n, k, device, scalings=("tensor", "tensor"), types=(E4M3, E4M3),
     return a, b.mT, scale_a, scale_b.mT
 
 
+def test_a_drop_in_is_imported_when_it_is_first_named():
+    code = "import gemm8; print(gemm8.compat.torch.__name__, hasattr(gemm8.compat, 'cutlass'))"
+    assert python("-c", code) == "gemm8.compat.torch False\n"
+
+
 class TestFlashInfer:
     @pytest.mark.slow
     @pytest.mark.parametrize("types", list(itertools.product(FP8, FP8)), ids=name_of)

@@ -66,7 +66,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = _cast(input, DTypes.FP8E4M3)
-        w = _cast(weight, weight.fp8_dtype if isinstance(weight, FP8Parameter) else DTypes.FP8E4M3)
+        w = _cast(weight, weight._fp8_dtype if isinstance(weight, FP8Parameter) else DTypes.FP8E4M3)
         ctx.save_for_backward(x.data, x.scale, w.data, w.scale)
         ctx.input_shape = input.shape
         return scaled_mm(x, w.mT, bias=bias, out_dtype=torch.float32, accumulate="fast")

@@ -73,25 +73,25 @@ class FP8Parameter(torch.nn.Parameter):
 
     __module__ = "gemm8.compat.nanotron"
 
-    fp8_dtype: DTypes
+    _fp8_dtype: DTypes
 
     def __new__(cls, data: Tensor, dtype: DTypes, requires_grad: bool = True) -> "FP8Parameter":
         _check_floats("FP8Parameter", data)
         fp8_dtype(dtype)
         parameter = Tensor._make_subclass(cls, data.detach(), requires_grad)
-        parameter.fp8_dtype = dtype
+        parameter._fp8_dtype = dtype
         return parameter
 
     @property
     def data(self) -> FP8Tensor:
         # It is made anew each time, so a write to it would be lost. PyTorch refuses one to an inference tensor.
         with torch.inference_mode():
-            return FP8Tensor(self, self.fp8_dtype)
+            return FP8Tensor(self, self._fp8_dtype)
 
     @data.setter
     def data(self, values: Tensor) -> None:
         if isinstance(values, FP8Tensor):
-            self.fp8_dtype = values.fp8_meta.dtype
+            self._fp8_dtype = values.fp8_meta.dtype
             values = convert_tensor_from_fp8(values, values.fp8_meta, self.dtype)
         _check_floats("FP8Parameter", values)
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
@@ -101,10 +101,10 @@ class FP8Parameter(torch.nn.Parameter):
         return self.data.fp8_meta
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FP8Parameter":
-        return FP8Parameter(self.detach().clone(), self.fp8_dtype, self.requires_grad)
+        return FP8Parameter(self.detach().clone(), self._fp8_dtype, self.requires_grad)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return FP8Parameter, (self.detach(), self.fp8_dtype, self.requires_grad)
+        return FP8Parameter, (self.detach(), self._fp8_dtype, self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FP8Parameter({self.detach()}, {self.fp8_dtype}, requires_grad={self.requires_grad})"
+        return f"FP8Parameter({self.detach()}, {self._fp8_dtype}, requires_grad={self.requires_grad})"
