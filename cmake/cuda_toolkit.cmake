@@ -20,6 +20,8 @@ cmake_path(GET cuda_root PARENT_PATH cuda_root)
 cmake_path(GET cuda_root PARENT_PATH cuda_root)
 set(CMAKE_CUDA_FLAGS_INIT "-L\"${cuda_root}/lib\"")
 set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 80-virtual)
+# gemm8 is older than that default, and CMake wants one for any target that links CUDA objects.
+set_target_properties(gemm8 PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
