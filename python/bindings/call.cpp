@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arguments.h"
+#include "core/formats.h"
 #include "plan/inspect.h"
 
 namespace gemm8::python {
@@ -99,8 +100,11 @@ View Call::read(const std::string& name, nb::handle tensor) {
 
 View Call::read_resolved(const std::string& name, nb::handle tensor) {
   const View view = read(name, tensor);
-  if (route_ == Route::traced || !pytorch::is_negated(tensor)) return view;
-  return read(name, copies_.emplace_back(tensor.attr("resolve_neg")()));
+  if (route_ == Route::traced) return view;
+  // A tensor that maps a safetensors file may start at any byte.
+  const bool misaligned = reinterpret_cast<std::uintptr_t>(view.data) % detail::size_of(view.dtype) != 0;
+  if (!misaligned && !pytorch::is_negated(tensor)) return view;
+  return read(name, copies_.emplace_back(tensor.attr("clone")()));
 }
 
 View Call::input(const std::string& name, nb::handle tensor) {

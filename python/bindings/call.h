@@ -99,7 +99,7 @@ class Call {
   Device device_ = Device::cpu();
   std::vector<Step> steps_;
   std::vector<nb::object> owned_;
-  std::vector<nb::object> copies_;  // of negated views, whose sign is a flag that the library does not see
+  std::vector<nb::object> copies_;  // of misaligned tensors, and of negated views, whose sign is only a flag
   std::vector<Written> written_;
 };
 

@@ -50,6 +50,10 @@ Operand quantized(Call& call, Operand input, const char* scale_name, handle scal
   Quantize quantization{
       .x = input.data, .out = call.allocate_operand(dtype, input.data.shape), .scaling = resolve(scaling, projection)};
   if (scale.is_none()) {
+    if (settings().batch_invariant && (scaling == InputScaling::tensor || scaling == InputScaling::block)) {
+      throw Error("batch_invariant is on, but this input_scaling computes one scale for several tokens of " +
+                  input.name + ". Use 'row' or 'group', or give a static " + scale_name + ".");
+    }
     quantization.scale = call.allocate_scale(input.data.shape, quantization.scaling).view;
     input.scale = *quantization.scale;
   } else {

@@ -155,24 +155,14 @@ nb::object rms_norm_quantize(Call& call, handle x, handle weight, handle eps, ha
                               .norm = RmsNorm{.weight = call.input("weight", weight),
                                               .eps = parse_number("eps", eps),
                                               .residual = call.optional_output("residual", residual),
-.batch_invariant = settings().batch_invariant}};
+                                              .batch_invariant = settings().batch_invariant}};
   return run_dynamic(call, quantization, DType::e4m3);
-}
-
-// Whether these are the row or group scales of a `q.mT`, whose K is the second last axis.
-bool is_transposed(const Dims& scale, const Dims& data) {
-  const int last = data.size() - 1;
-  if (last < 1 || scale.size() != data.size() || data[last] <= 1 || scale[last] != data[last]) return false;
-  return scale[last - 1] == 1 || scale[last - 1] == scale_shape(data, Scaling::block)[last - 1];
 }
 
 nb::object dequantize(Call& call, handle data, handle scale, handle dtype) {
   Dequantize dequantization{.data = call.input("q.data", data), .scale = call.scale("q.scale", scale)};
   const Output out = call.allocate(parse_dtype("dtype", dtype), dequantization.data.shape);
   dequantization.out = out.view;
-  if (const auto& grid = dequantization.scale.grid; grid && is_transposed(grid->shape, out.view.shape)) {
-    dequantization = {dequantization.data.transposed(), grid->transposed(), writable(out.view.transposed())};
-  }
   call.add(dequantization);
   call.run();
   return out.tensor;
@@ -186,7 +176,7 @@ void define_operations(nb::module_& module) {
   define(module, "candidates", with_product<list_candidates>);
   define(module, "tuning_case", with_product<tuning_case>);
   define(module, "grouped_mm", with_grouped_product<run_product>);
-  define(module, "explain_grouped", with_grouped_product<explain_product>);
+  define(module, "explain_grouped", with_grouped_product<explain_product>, "explain");
   define(module, "grouped_candidates", with_grouped_product<list_candidates>);
   define(module, "quantize", quantize);
   define(module, "quantize_both_ways", quantize_both_ways);

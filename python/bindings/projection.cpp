@@ -1,5 +1,6 @@
 #include "projection.h"
 
+#include "core/formats.h"
 #include "plan/inspect.h"
 
 namespace gemm8::python {
@@ -38,8 +39,7 @@ Scale transposed(const Scale& scale) {
 
 View half_of(const View& bias, int half) {
   const std::int64_t size = bias.shape[0] / 2;
-  const std::int64_t element_bytes = is_8bit(bias.dtype) ? 1 : bias.dtype == DType::fp32 ? 4 : 2;
-  const std::int64_t offset = bias.data == nullptr ? 0 : half * size * bias.strides[0] * element_bytes;
+  const std::int64_t offset = bias.data == nullptr ? 0 : half * size * bias.strides[0] * detail::size_of(bias.dtype);
   return {static_cast<const std::byte*>(bias.data) + offset, bias.dtype, bias.device, {size}, bias.strides};
 }
 

@@ -7,6 +7,8 @@ from gemm8._error import Error
 
 _LARGEST_LIMIT = 2**31 - 1
 
+is_batch_invariant = False  # a copy of the binding's setting, which torch.compile can read and guard
+
 
 def configure(*, batch_invariant: bool | None = None, max_sms: int | None = None) -> AbstractContextManager[object]:
     """Changes settings at once, for all threads. In a `with` statement, they are put back at its end.
@@ -24,7 +26,13 @@ def configure(*, batch_invariant: bool | None = None, max_sms: int | None = None
         raise Error(f"gemm8.configure: max_sms is {max_sms!r}. Use a whole number of SMs, or 0 for no limit.")
     restore = ExitStack()
     if batch_invariant is not None:
-        restore.callback(_core.exchange_batch_invariant, _core.exchange_batch_invariant(batch_invariant))
+        restore.callback(_exchange_batch_invariant, _exchange_batch_invariant(batch_invariant))
     if max_sms is not None:
         restore.callback(_core.exchange_max_sms, _core.exchange_max_sms(max_sms))
     return restore
+
+
+def _exchange_batch_invariant(on: bool) -> bool:
+    global is_batch_invariant
+    is_batch_invariant = on
+    return _core.exchange_batch_invariant(on)

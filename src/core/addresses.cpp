@@ -68,7 +68,8 @@ class Footprint {
     if (std::find(view.shape.begin(), view.shape.end(), 0) != view.shape.end()) return {};
     if (!view.data) refuse(name, " has a null data pointer.");
     if (address_of(view) % size_of(view.dtype) != 0)
-      refuse(name, " is ", view.dtype, ", but its address is not a multiple of ", size_of(view.dtype), " bytes.");
+      refuse(name, " is ", view.dtype, ", but its address is not a multiple of ", size_of(view.dtype),
+             " bytes. Copy it first.");
     const Span span{name, &view, address_of(view), address_of(view) + extent(view)};
     for (int i = 0; i < count_; ++i) {
       const Span& other = written_[i];

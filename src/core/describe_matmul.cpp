@@ -168,7 +168,7 @@ Problem describe(const Matmul& product) {
     refuse("prefetch is ", product.prefetch, ". Use a share up to 1, or a negative number.");
   if (product.max_sms < 0) refuse("max_sms is ", product.max_sms, ". Use a number of SMs, or 0 for no limit.");
   if (product.backend == Backend::cublaslt && (product.batch_invariant || product.max_sms > 0))
-    refuse("cuBLASLt is offered without batch_invariant or max_sms. Use the default backend.");
+    refuse("backend \"cublaslt\" cannot honour batch_invariant or max_sms. Use the default backend, or unset them.");
   const Sizes sizes = sizes_of(product);
   const Arguments arguments("a", product.a, sizes.batch);
   arguments.check("b", product.b);

@@ -8,10 +8,12 @@ from torch.utils._pytree import tree_map
 
 import gemm8
 from gemm8 import _inspect
+from gemm8.compat import flashrt
 from support import draw
 from support.activity import check_each, doing
 from support.compare import assert_same_bits
 from support.experts import GroupedProduct, Layer, grouped
+from support.faults import assert_refused
 from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, MODES, OPERAND_PAIRS, SPANS, name_of
 from support.invariance import assert_invariant, check_product, rows_of
 from support.products import Case, Product
@@ -205,6 +207,36 @@ def test_moe(device, tokens, options, out_type):
     layer.check(device, lambda _: arguments)
     per_token = {name: arguments.pop(name) for name in ("x", "expert_ids", "expert_weights", "residual")}
     check_function(gemm8.moe, per_token, **arguments)
+
+
+@pytest.mark.parametrize("input_scaling", ["tensor", "block"])
+def test_a_layer_refuses_to_compute_a_scale_that_tokens_share(device, input_scaling):
+    x, w = normal((4, 64), BF16, device), weight(64, 64, device)
+    options = {"input_scaling": input_scaling, "activation": None}
+    assert_refused(lambda: gemm8.linear(x, w, **options), "linear", "batch_invariant", "input_scale")
+    assert_refused(lambda: gemm8.mlp(x, w, w, input_scale=0.02, **options), "mlp", "batch_invariant", "hidden_scale")
+    check_function(gemm8.mlp, {"x": x}, up=w, down=w, input_scale=0.02, hidden_scale=0.02, **options)
+
+
+def test_the_drop_in_that_sums_few_tokens_exactly(device, tokens):
+    x, w = weight(tokens, K, device, "tensor"), weight(N, K, device, "tensor")
+    check_function(lambda x: flashrt.fp8_gemm_bf16(x, w.data, 1 / w.scale, w.scale), {"x": x.data})
+
+
+def test_compiled_code_of_that_drop_in_follows_the_setting(device):
+    """The CPU sums alike in both modes, so this looks at the mode itself."""
+    modes = []
+
+    def record(graph, _):
+        modes.extend(value for node in graph.graph.nodes for value in node.args if value in ("exact", "precise"))
+        return graph
+
+    (a, b), scale = ones(4, 16, 32, device), torch.ones(1, device=device)
+    compiled = torch.compile(flashrt.fp8_gemm_bf16, backend=record, fullgraph=True)
+    for setting in (False, True):
+        with gemm8.configure(batch_invariant=setting):
+            compiled(a, b.mT, scale, scale)
+    assert modes == ["exact", "precise"]
 
 
 def test_a_converted_model(device, tokens):

@@ -164,6 +164,11 @@ def test_explain_names_the_kernel_and_the_copies(device):
         assert gemm8.explain(**GroupedProduct(repacked, device).arguments()).workspace_bytes >= case.m * case.k
 
 
+def test_explain_refuses_under_its_own_name(device):
+    arguments = GroupedProduct(grouped(FEW, 16, 32), device).arguments() | {"offsets": list(FEW)}
+    assert_refused(lambda: gemm8.explain(**arguments), "explain", "offsets")
+
+
 def test_any_grouped_product_matches_float64(device, kernel_prefix, case_numbers):
     """Each case runs as planned, then on one of the other candidates."""
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemm8
 from support import calls
 from support.compare import assert_equals, assert_same_bits
 from support.faults import assert_refused
 from support.formats import BF16, E4M3, FP16, FP32, name_of
-from support.tensors import full, normal, ones, weight
+from support.tensors import full, memory_of, normal, ones, weight
 
 every_call = pytest.mark.parametrize("name", calls.NAMES)
 
@@ -113,3 +113,18 @@ def test_no_graph_is_cut_silently(device, name):
             tensor.requires_grad_()
             assert_refused(call.run, call.function.__name__, "gradient")
             tensor.requires_grad_(False)
+
+
+def misaligned(tensor):
+    """As safetensors leaves a tensor when the file's header has an odd length."""
+    storage = memory_of(tensor)
+    shifted = storage.new_empty(len(storage) + 1).untyped_storage()[1:].copy_(storage.untyped_storage())
+    return tensor.new_empty(0).set_(shifted, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@every_call
+def test_tensors_at_odd_addresses(name):
+    call = calls.make(name, torch.device("cpu"))
+    arguments = tree_map_only(torch.Tensor, misaligned, call.arguments)
+    assert any(leaf.data_ptr() % leaf.itemsize for leaf in tree_leaves(arguments) if torch.is_tensor(leaf))
+    calls.assert_same_results(call.results(arguments), call.run_alone())
