@@ -20,7 +20,7 @@ add_library(gemm8_hopper_kernels OBJECT
 # With any other target, nvcc would put wgmma into portable PTX without a word.
 set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # A spill costs a kernel its speed and shows in no test.
-target_compile_options(gemm8_hopper_kernels PRIVATE -Xptxas=--warn-on-spills)
+target_compile_options(gemm8_hopper_kernels PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 
 foreach(kernels gemm8_portable_kernels gemm8_hopper_kernels)
   target_link_libraries(${kernels} PRIVATE gemm8_internal)

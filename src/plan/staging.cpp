@@ -145,6 +145,10 @@ std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& worksp
 
   widen(problem, problem.scale_a, "scale_a", problem.m, k, workspace, repacks);
   widen(problem, problem.out_scale, "out_scale", 1, 1, workspace, repacks);
+  // Only some kernels take such an addend, and with one token it may turn into an ordinary one.
+  if (hopper && problem.batch_invariant && problem.addend.present && problem.addend.col_stride != 1 && problem.n > 1)
+    repacks.emplace_back(problem, problem.addend, problem.addend.dtype, problem.m, problem.n, workspace,
+                         "repack addend: N is not its contiguous axis");
   if (!reads_operands) return repacks;
   if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype) && !suits_direct(problem))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,

@@ -29,7 +29,8 @@ _NUMBER_FIELDS = ("tile_n", "splits", "stages", "blocks", "band", "prefetch_step
 _SHARES = ("nothing", "weights", "tokens", "scales")
 _CONFIG_FIELDS = ("kernel", "share", *_NUMBER_FIELDS)
 _PRODUCT_FIELDS = ("types", "batch", "m", "n", "k")
-_COLUMNS = ("suite", *_PRODUCT_FIELDS, *_CONFIG_FIELDS, "estimate_us", "measured_us", "peer_us", "is_default", "ok")
+_RESULT_FIELDS = ("estimate_us", "measured_us", "peer_us", "is_default", "ok")
+_COLUMNS = ("suite", *_PRODUCT_FIELDS, "constant_b", *_CONFIG_FIELDS, *_RESULT_FIELDS)
 _VARIED_PLANS = 2
 # Two right results differ by a unit in bf16's last place at most, which is 2^-7 of the largest element.
 _AGREEMENT = 2**-6
@@ -157,10 +158,11 @@ class _ShapeSweep:
         return float(result.sub_(self._expected).abs_().max()) <= self._tolerance
 
 
-def _row(suite: str, product: Product, trial: _Trial) -> list[object]:
+def _row(suite: str, product: Product, constant_b: bool, trial: _Trial) -> list[object]:
     return [
         suite,
         *(getattr(product, field) for field in _PRODUCT_FIELDS),
+        int(constant_b),
         *(getattr(trial.config, field) for field in _CONFIG_FIELDS),
         *("" if us is None else f"{us:.3f}" for us in (trial.estimate_us, trial.measured_us, trial.peer_us)),
         int(trial.is_default),
@@ -187,7 +189,7 @@ def _sweep_suite(suite: str, device: torch.device, args: argparse.Namespace, fil
     for case in cases:
         try:
             sweep = _ShapeSweep(case, device, args)
-            csv.writer(file).writerows(_row(suite, case.product, trial) for trial in sweep.run())
+            csv.writer(file).writerows(_row(suite, case.product, args.constant_b, trial) for trial in sweep.run())
         except FAILURES as failure:
             problems = [str(failure)]
         else:
@@ -202,7 +204,11 @@ def _sweep_suite(suite: str, device: torch.device, args: argparse.Namespace, fil
             clean = False
             print(f"FAILED {case.name}: {problem}", flush=True)
     means = f"peer / default {_mean_speedup(defaults):.3f}, peer / best {_mean_speedup(winners):.3f}"
-    print(f"{suite}: {means}\n", flush=True)
+    losses = [
+        (default.measured_us or math.nan) / (best.measured_us or math.nan)
+        for default, best in zip(defaults, winners, strict=True)
+    ] or [math.nan]
+    print(f"{suite}: {means}, default / best {statistics.mean(losses):.3f}, at worst {max(losses):.3f}\n", flush=True)
     return clean
 
 

@@ -23,7 +23,9 @@ struct Proposer {
   void offer(Config config, int blocks_per_multiprocessor) const {
     const Items items(variant, problem, config);
     const int room = std::min(blocks_per_multiprocessor * device.multiprocessors, problem.max_blocks) / items.cluster;
-    if (room == 0 || (variant.skinny() && items.cluster > 1 && items.count > room)) return;
+    // A cluster must fit in one GPC, which leaves up to a sixth of the multiprocessors out.
+    if (!variant.skinny() && items.cluster > 2 && items.count * items.cluster > device.multiprocessors * 5 / 6) return;
+    if (room == 0 || ((variant.skinny() ? items.cluster : config.splits) > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
     config.band =
         problem.grouped()
@@ -33,7 +35,7 @@ struct Proposer {
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
     const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
     int budget = kSharedBytesLimit, wanted = steps <= 8 ? 4 : kMaxStages;
-    config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / variant.parts();
+    config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
@@ -51,6 +53,9 @@ struct Proposer {
   void offer_wide() const {
     Config config{.kernel = name, .tile_n = variant.tile_n};
     offer(config, 1);
+    for (const int splits : {2, 3, 4, 6})
+      if (4 * splits * variant.step_k() <= problem.k && splits * variant.tile_n <= 512)
+        offer({.kernel = name, .tile_n = variant.tile_n, .splits = splits}, 1);
     config.share = Share::weights;
     if (problem.m > variant.tile_m) offer(config, 1);
     if (problem.m <= variant.tile_m && variant.tile_n <= 32) return;  // too little work to hide a pair's start
@@ -73,7 +78,8 @@ struct Proposer {
       Config config{.kernel = name, .tile_n = rows};
       const std::int64_t tiles = Items(variant, problem, config).count;
       // Whether such clusters fit depends on the number of tokens.
-      if (problem.out_group_scales.present && !problem.batch_invariant && std::has_single_bit(static_cast<unsigned>(rows)))
+      if (problem.out_group_scales.present && !problem.batch_invariant &&
+          std::has_single_bit(static_cast<unsigned>(rows)))
         offer({.kernel = name, .tile_n = rows, .share = Share::scales}, variant.resident_blocks());
       if (std::exchange(last_tiles, tiles) == tiles) continue;
       for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)

@@ -35,6 +35,18 @@ bool holds_whole_groups(const Variant& variant, const Problem& problem, const Co
   return variant.skinny() ? config.share == Share::scales : variant.tile_n / problem.projections() % kGroup == 0;
 }
 
+Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
+  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present ||
+      problem.out_before_bias.present)
+    return Shortcut::none;
+  if (problem.out.dtype == DType::e4m3 && !problem.gated()) return Shortcut::activated_to_e4m3;
+  const bool activated = problem.activation != Activation::none || problem.round_before_bias;
+  if (problem.out_scale.present || problem.out_scale.value != 1) return Shortcut::none;
+  if (problem.out.dtype == DType::fp32 && !activated) return Shortcut::fp32;
+  if (problem.out.dtype != variant.usual_output()) return Shortcut::none;
+  return problem.gated() ? Shortcut::gated : activated ? Shortcut::activated : Shortcut::plain;
+}
+
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
   const Items items(variant, problem, config);
   const int steps = steps_of(variant, problem);
@@ -50,7 +62,8 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .share = config.share,
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
           .rows = problem.m,
-          .items_across = items.along_n};
+          .items_across = items.along_n,
+          .by_splits = SmallDivisor(config.splits)};
 }
 
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
@@ -86,18 +99,25 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     layout.received = layout.epilogue + (received > 0 ? staged : 0);
     if (config.share == Share::scales) layout.maxima = take(items.across * token_scales);
   } else {
-    layout.epilogue = take(variant.consumer_threads() / 32 * 2 * kStagingBytes);
+    const int warps = variant.consumer_threads() / 32;
+    layout.received = take(ceil_div(warps, config.splits) * (config.splits - 1) * kWarpRows * 4 * variant.tile_n);
+    const int boxes =
+        shortcut_for(variant, problem) == Shortcut::plain ? std::max(2, ceil_div(variant.tile_n, kChunk)) : 2;
+    layout.boxes_in_stages = one_tile_each && layout.stages >= boxes;
+    layout.box_pitch = layout.boxes_in_stages ? layout.stage_bytes : warps * kStagingBytes;
+    layout.epilogue = layout.boxes_in_stages ? layout.tokens_in_stage : take(boxes * layout.box_pitch);
   }
   if (variant.scales_steps()) {
     layout.step_scales_bytes = round_up(token_scales + 4 * variant.tile_n / variant.scale_granule(), 8);
     layout.step_scales = take(layout.stages * layout.step_scales_bytes);
   }
   // A second header lets a short tile's reads overlap the tile before, where there is room.
-  constexpr int kRestBytes = 4 * kChunk + 8 * kBarrierPairBytes;
+  constexpr int kRestBytes = 4 * kChunk + 10 * kBarrierPairBytes;
   layout.header_slots = one_tile_each || end + 2 * layout.header_bytes + kRestBytes > kSharedBytesLimit ? 1 : 2;
   layout.headers = take(layout.header_slots * layout.header_bytes);
   if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
-  layout.barriers = take((1 + layout.stages + layout.header_slots) * kBarrierPairBytes) + kBarrierPairBytes;
+  layout.barriers = take((3 + layout.stages + layout.header_slots) * kBarrierPairBytes) + 3 * kBarrierPairBytes;
+
   layout.bytes = std::max(end, read_by_wgmma);
   return layout;
 }
@@ -113,20 +133,19 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   const auto within = [](std::int64_t value, std::int64_t low, std::int64_t high) {
     return low <= value && value <= high;
   };
-  const bool tile_fits = variant.skinny()
-                             ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
-                                   (config.share == Share::nothing || may_share_scales(problem, config)) &&
-                                   config.tile_n % (kSwizzleRows * problem.projections()) == 0 &&
-                                   within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))
-                             : config.tile_n == variant.tile_n && config.splits == 1 && config.share <= Share::tokens;
-  if (!tile_fits) return false;
+  const bool tile_fits = variant.skinny() ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
+                                                (config.share == Share::nothing || may_share_scales(problem, config)) &&
+                                                config.tile_n % (kSwizzleRows * problem.projections()) == 0
+                                          : config.tile_n == variant.tile_n &&
+                                                config.share <= (config.splits > 1 ? Share::nothing : Share::tokens);
+  if (!tile_fits || !within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))) return false;
   if (variant.row_major && config.tile_n % (config.share == Share::weights ? 2 * kStrip : kStrip) != 0) return false;
   // A list of row tiles is walked in its order, and its neighbours may be in different groups.
   if (problem.grouped() && (config.band != 1 || config.share == Share::weights)) return false;
   const Items items(variant, problem, config);
   const int clusters = config.blocks / items.cluster;
   return items.count <= INT32_MAX && config.blocks <= problem.max_blocks && config.blocks % items.cluster == 0 &&
-         within(clusters, variant.skinny() && items.cluster > 1 ? items.count : 1,
+         within(clusters, (variant.skinny() ? items.cluster : config.splits) > 1 ? items.count : 1,
                 std::min<std::int64_t>(items.count, kMaxClusters)) &&
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
          within(config.stages, 2, kMaxStages) &&

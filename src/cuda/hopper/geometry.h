@@ -22,6 +22,8 @@ struct Items {
 
 /// Whether the epilogue sees all that shares one of the output's group scales.
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config);
+/// The one that the output takes if its rows are aligned.
+Shortcut shortcut_for(const Variant& variant, const Problem& problem);
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config);
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config);
 /// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.

@@ -10,41 +10,60 @@
 
 namespace gemm8::detail::hopper {
 
+/// A warp initialises its barriers one after another, whichever lanes ask, so the consumers share them out.
 template <class V>
-__device__ __forceinline__ void init_barriers(const Block& block) {
+__device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   constexpr Variant kVariant = V::variant();
-  constexpr int kConsumerWarps = kVariant.consumer_threads() / 32;
-  block.stage_ring().init(2 + (kVariant.scales_steps() ? 32 : 0), kConsumerWarps * (block.paired() ? 2 : 1));
-  block.header_ring().init(2 * 32, kVariant.consumer_threads());
-  if (kVariant.skinny() && lane_index() == 0) ptx::init_barrier(block.exchange_barrier(), 1);
+  constexpr int kWarps = kVariant.consumer_threads() / 32;
+  if (!ptx::elect_one()) return;
+  block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * (block.paired() ? 2 : 1));
+  block.header_ring().init(kWarps - 1 - warp, kWarps, 2 * 32, kVariant.consumer_threads());
+  if (block.exchanges() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
+    ptx::init_barrier(block.exchange_barrier(warp), 1);
   ptx::publish_barriers();
 }
 
-/// Parameters start cold in the constant cache, and each role would miss on its own one after another. Warps that have
-/// nothing to do yet take all the misses at once.
+/// Parameters start cold in the constant cache, and each role would miss on its own one after another. The consumers
+/// ask for them all at once. Misses are served in turn, so those that the first loads need must come before.
 template <int Warps>
 __device__ __forceinline__ int touch_parameters(const Params& params, int warp) {
-  constexpr int kLine = 64, kFirst = sizeof(Params::maps) / kLine, kLines = sizeof(Params) / kLine;
+  constexpr int kLine = 64, kLines = (sizeof(Params) - sizeof(Params::maps) - sizeof(Params::first_boxes) -
+                                      sizeof(Opening) - sizeof(SharedLayout) - sizeof(Schedule)) /
+                                     kLine;
   int mixed = 0;
 #pragma unroll
-  for (int line = kFirst; line < kLines; line += Warps)
-    mixed ^= reinterpret_cast<const int*>(&params)[min(line + warp, kLines - 1) * kLine / 4];
+  for (int line = 0; line < kLines; line += Warps)
+    mixed ^= reinterpret_cast<const int*>(params.sources)[min(line + warp, kLines - 1) * kLine / 4];
   return mixed;
 }
 
 template <class V>
 __device__ __forceinline__ void consume(const Block& block) {
+  constexpr bool kSkinny = V::variant().skinny(), kOpens = MainLoop<V>::kOpens;
   MainLoop<V> main_loop(block);
-  std::conditional_t<V::variant().skinny(), SkinnyEpilogue<V>, WideEpilogue<V>> epilogue(block);
+  std::conditional_t<kSkinny, SkinnyEpilogue<V>, WideEpilogue<V>> epilogue(block);
   Ring headers = block.header_ring();
+  typename MainLoop<V>::Accumulators total;
   ptx::wait_for_previous_kernel();
-  block.for_each_item([&](unsigned) {
-    typename MainLoop<V>::Accumulators total{};
+  if constexpr (kOpens) main_loop.open(total);
+  block.for_each_item([&](unsigned item) {
     main_loop.run(total);
     headers.wait_until_full();
-    epilogue.finish(total, block.header(headers.slot()));
+    const SharedAddress header = block.header(headers.slot());
+    const bool last = block.is_last(item);
+    bool opened = false;
+    // With no scales to read, an epilogue is too short to gain from overlapping.
+    if constexpr (kOpens && !V::variant().scales_steps())
+      opened = !last && epilogue.finish_while_opening(main_loop, total, header);
+    if constexpr (kSkinny)
+      epilogue.finish(total, header);
+    else if (!opened)
+      epilogue.finish(total, header, last);
     ptx::arrive(headers.empty());
     headers.advance();
+    if constexpr (kOpens) {
+      if (!opened && !last) main_loop.open(total);
+    }
   });
   epilogue.drain();
 }
@@ -59,25 +78,28 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled ? 56 : 40;
   constexpr int kConsumerRegisters = kRegisters + (kRegisters - kProducerRegisters) * 4 / kConsumerWarps;
 
-  if (params.releases_at_once) ptx::let_next_kernel_start();
-  Block block(params);
   const int warp = warp_index();
-  if (warp == kConsumerWarps + 1 && ptx::elect_one())
-    ptx::prefetch_map(params.maps[kWeightMap]), ptx::prefetch_map(params.maps[kTokenMap]);
-  if (warp == kConsumerWarps) init_barriers<V>(block);
-  if (warp == kConsumerWarps + 2) prefetch_weights<V>(block);
-  const int touched = warp < kConsumerWarps ? touch_parameters<kConsumerWarps>(params, warp) : 0;
-  if constexpr (kVariant.scales_steps()) fill_constant_step_scales<V>(block);
+  const bool produces = warp >= kConsumerWarps;
+  if (warp < 2 && ptx::elect_one()) ptx::prefetch_map(params.maps[warp ? kWeightMap : kTokenMap]);
+  Block block(params);
+  const FirstLoad<V> first_load(block, produces ? 2 + warp % 2 : warp % 4);
+  if (params.opening.releases_at_once) ptx::let_next_kernel_start();
+  if (produces)
+    first_load.prefetch(warp % 4 / 2, 2);
+  else
+    init_barriers<V>(block, warp);
   __syncthreads();
-  if (params.problem.grouped()) {
+  if (!kVariant.skinny() && block.exchanges()) ptx::cluster_arrive(), ptx::cluster_wait();
+  const int touched = produces ? 0 : touch_parameters<kConsumerWarps>(params, warp);
+  if (!produces) first_load.load(warp / 4, kConsumerWarps / 4);
+  if (params.schedule.row_tiles.start) {
     ptx::wait_for_previous_kernel();
     // The reduction's result is in a uniform register, where the main loop needs its bounds.
     block.items = __reduce_max_sync(~0U, params.schedule.row_tiles.count()) * params.schedule.items_across;
     if (blockIdx.y >= block.items) return;
   }
-  if (!kVariant.skinny() && block.paired()) ptx::cluster_arrive(), ptx::cluster_wait();
 
-  if (warp >= kConsumerWarps) {
+  if (produces) {
     ptx::shrink_registers<kProducerRegisters>();
     const bool exchanges = kVariant.skinny() && block.exchanges();
     // Like the consumers, producers arrive late if the exchange must wait for idle stages.
@@ -89,8 +111,12 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     // A warp that exits after arriving is counted twice, so producers stay for both of the epilogue's barriers.
     if (exchanges) ptx::cluster_wait(), ptx::cluster_arrive(), ptx::cluster_wait();
   } else {
+    if (kVariant.scales_steps() && params.fills_step_scales) {
+      fill_constant_step_scales<V>(block);
+      ptx::sync_first<kVariant.consumer_threads()>();
+    }
     ptx::grow_registers<kConsumerRegisters>();
-    ptx::keep(touched, block.exchange_barrier() - 8);
+    ptx::keep(touched, block.exchange_barrier(kExchangeBarriers));
     consume<V>(block);
   }
 }

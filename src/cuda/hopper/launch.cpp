@@ -14,15 +14,16 @@ constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // bytes
 struct Extent {
   int rows, cols;
   int strips = 0;  // if set, the third axis walks strips of `cols` columns and not the batch
+  bool swizzled = true;
 };
 
-void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const Batch& batch, Extent whole,
-                Extent box) {
+void encode_map(Params& params, MapIndex map, const Matrix& matrix, Extent whole, Extent box) {
   static const auto encode =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(cuda::driver_function("cuTensorMapEncodeTiled"));
+  const Batch& batch = params.problem.batch;
   const BatchAxis entries(matrix, batch);
   for (int axis = 0; axis < batch.rank && entries.stride != 0; ++axis)
-    steps[axis] = static_cast<int>(matrix.batch_strides[axis] / entries.stride);
+    params.batch_steps[map][axis] = static_cast<int>(matrix.batch_strides[axis] / entries.stride);
 
   const cuuint64_t size = size_of(matrix.dtype);
   const cuuint64_t pitch = whole.rows > 1 ? matrix.row_stride * size : round_up(whole.cols * size, 16);
@@ -36,16 +37,18 @@ void encode_map(CUtensorMap& map, BatchSteps& steps, const Matrix& matrix, const
   const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const CUtensorMapSwizzle swizzle = box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  const CUresult status =
-      encode(&map, type, 3, matrix.data, sizes, strides, box_sizes, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUtensorMapSwizzle swizzle = !box.swizzled            ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                              : CU_TENSOR_MAP_SWIZZLE_64B;
+  const CUresult status = encode(&params.maps[map], type, 3, matrix.data, sizes, strides, box_sizes, unit_steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
 }
 
 void describe_tokens(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
-  Source& source = params.tokens;
+  Source& source = params.sources[0];
   source.multicast = config.share == Share::tokens;
   source.boxes = source.multicast || variant.widens() ? 2 : 1;
   // TMA is slow to fill rows past the edge with zeros, and there is no need: whatever those rows hold reaches only
@@ -56,14 +59,14 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
   Box &first = source.box[0], &second = source.box[1];
 
   first.offset = params.shared.tokens_in_stage;
-  encode_map(params.maps[kTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k}, box);
+  first.map = kTokenMap;
+  encode_map(params, kTokenMap, problem.a, {problem.m, problem.k}, box);
   params.last_tile_row = INT32_MAX;
   if (const int rest = problem.m % variant.tile_m;
       rest > 0 && problem.m > variant.tile_m && !source.multicast && !problem.grouped()) {
     params.last_tile_row = problem.m - rest;
     params.last_tile_bytes = source.boxes * rest * kRowBytes;
-    encode_map(params.maps[kLastTokenMap], first.batch_steps, problem.a, problem.batch, {problem.m, problem.k},
-               {rest, box.cols});
+    encode_map(params, kLastTokenMap, problem.a, {problem.m, problem.k}, {rest, box.cols});
   }
   second = first;
   second.offset += (source.multicast ? box.rows : variant.tile_m) * kRowBytes;
@@ -75,7 +78,7 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
 
 void describe_weights(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
-  Source& source = params.weights;
+  Source& source = params.sources[1];
   source.multicast = config.share == Share::weights;
   source.boxes = source.multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
@@ -86,37 +89,71 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   for (int side = 0; side < problem.projections(); ++side) {
     Matrix b = problem.weights[side].b;
     if (variant.row_major) std::swap(b.row_stride, b.col_stride);
-    encode_map(params.maps[kWeightMap + side], source.box[side].batch_steps, b, problem.batch,
+    encode_map(params, side ? kUpMap : kWeightMap, b,
                variant.row_major ? Extent{problem.k, kStrip, problem.n / kStrip} : Extent{problem.n, problem.k},
                variant.row_major ? Extent{box.cols, kStrip, box.rows / kStrip} : box);
   }
-  if (!problem.gated()) {
-    source.box[1] = source.box[0];
-    source.box[1].row = box.rows;
-  }
+  source.constant = problem.constant_b;
+  source.box[0].map = kWeightMap;
+  source.box[1].map = problem.gated() ? kUpMap : kWeightMap;
+  source.box[1].row = problem.gated() ? 0 : box.rows;
   source.box[1].offset = box.rows * kRowBytes;
 }
 
-Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
-  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present ||
-      problem.out_before_bias.present)
-    return Shortcut::none;
-  if (problem.out.dtype == DType::e4m3 && !problem.gated()) return Shortcut::activated_to_e4m3;
-  const bool activated = problem.activation != Activation::none || problem.round_before_bias;
-  if (problem.out_scale.present || problem.out_scale.value != 1) return Shortcut::none;
-  if (problem.out.dtype == DType::fp32 && !activated) return Shortcut::fp32;
-  if (problem.out.dtype != variant.usual_output()) return Shortcut::none;
-  return problem.gated() ? Shortcut::gated : activated ? Shortcut::activated : Shortcut::plain;
+int steps_in(const Params& params, float share) {
+  return static_cast<int>(share * static_cast<float>(params.schedule.steps_each));
 }
 
-void describe_overlap(Params& params, const Config& config) {
+void describe_release(Params& params) {
   const Problem& problem = params.problem;
-  const auto steps_in = [&](float share) {
-    return static_cast<int>(share * static_cast<float>(params.schedule.steps_each));
-  };
-  params.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(problem.prefetch);
-  params.releases_at_once = problem.overlap == 0;
-  params.release_step = problem.overlap > 0 ? std::min(steps_in(problem.overlap), params.schedule.steps_each - 1) : -1;
+  // Under a limit on the SMs, the next kernel would settle on those that were left free.
+  params.opening.releases_at_once = problem.overlap == 0 && !problem.limits_blocks();
+  params.release_step =
+      problem.overlap > 0 ? std::min(steps_in(params, problem.overlap), params.schedule.steps_each - 1) : -1;
+}
+
+FirstBox first_box(const Params& params, bool weights, int index, int rank) {
+  const Schedule& schedule = params.schedule;
+  const Source& source = params.sources[weights];
+  const Box& box = source.box[source.multicast ? rank : index];
+  const int tile = weights ? schedule.tile_n : schedule.tile_m, tiles = weights ? schedule.across : schedule.down;
+  return {.row = box.row,
+          .row_per_down = weights ? 0 : tiles * tile,
+          .row_per_across = weights ? tiles * tile : 0,
+          .row_per_rank = tiles > 1 ? tile : 0,
+          .col = box.col,
+          .batch_step = params.batch_steps[box.map][0],
+          .offset = box.offset,
+          .bytes = index == 0 ? source.bytes : 0,
+          .map = box.map,
+          .present = index < (source.multicast ? 1 : source.boxes),
+          .multicast = source.multicast,
+          .read_once = source.read_once,
+          .constant = source.constant,
+          .last_tile_row = weights ? INT32_MAX : params.last_tile_row};
+}
+
+void describe_opening(Params& params, const Variant& variant, const Config& config) {
+  const Problem& problem = params.problem;
+  Opening& opening = params.opening;
+  const Items items(variant, problem, config);
+  const int band = std::min(config.band, items.along_m);
+  if (problem.grouped() || band > SmallDivisor::kLimit) return;
+  const int band_items = std::min(band * items.along_n, SmallDivisor::kLimit);
+  opening.items = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
+  opening.entry = SmallDivisor(band_items);
+  opening.band = SmallDivisor(band);
+
+  constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
+  const int most = std::min(params.shared.stages, params.schedule.steps_each);
+  opening.stages = variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst, variant.tile_n));
+  opening.paces = opening.stages < most;
+  // Promised weights go straight to the stages, and the prefetch takes the steps after those.
+  opening.prefetch_begin = problem.constant_b ? params.shared.stages : 0;
+  opening.prefetch_end =
+      opening.prefetch_begin + (problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch));
+  for (int rank = 0; rank < 2; ++rank)
+    for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
 }
 
 void describe_output(Params& params, const Variant& variant) {
@@ -129,9 +166,14 @@ void describe_output(Params& params, const Variant& variant) {
                              std::ranges::all_of(out.batch_strides, aligned) && within_tma_limits(out, problem.batch);
   params.shortcut = whole_vectors ? shortcut_for(variant, problem) : Shortcut::none;
   params.stores_by_tma = whole_vectors && !variant.skinny();
-  if (params.stores_by_tma)
-    encode_map(params.maps[kOutMap], params.out_batch_steps, out, problem.batch, {problem.m, problem.n},
-               {kWarpRows, std::min(kChunk, kRowBytes / size)});
+  if (!params.stores_by_tma) return;
+  const auto encode = [&](MapIndex map, Extent box) { encode_map(params, map, out, {problem.m, problem.n}, box); };
+  encode(kOutMap, {kWarpRows, std::min(kChunk, kRowBytes / size)});
+  if (params.shortcut != Shortcut::plain) return;
+  constexpr int kStepsForSingleStores = 16;  // one box at a time then still ends before the next tile does
+  params.stores_in_flight = ceil_div(kStepsForSingleStores, params.schedule.steps_each);
+  if (const int rest = variant.tile_n % kChunk)
+    encode(kNarrowOutMap, {.rows = kWarpRows, .cols = rest, .swizzled = false});
 }
 
 }  // namespace
@@ -157,9 +199,12 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.schedule = make_schedule(variant, problem, config);
   params.shared = make_shared_layout(variant, problem, config);
   params.weight_rows = config.tile_n;
-  describe_overlap(params, config);
+  params.fills_step_scales = !problem.scale_a.present || !problem.weights[0].scale.present ||
+                             (problem.gated() && !problem.weights[1].scale.present);
+  describe_release(params);
   describe_tokens(params, variant, config);
   describe_weights(params, variant, config);
+  describe_opening(params, variant, config);
   describe_output(params, variant);
   params.schedule.row_tiles = cuda::list_row_tiles(problem, variant.tile_m, context);
   const int cluster = config.blocks / params.schedule.clusters;

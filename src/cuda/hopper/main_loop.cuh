@@ -13,7 +13,7 @@ class MainLoop {
   static constexpr bool kSkinny = kVariant.skinny(), kScaled = kVariant.scales_steps();
   static constexpr DType kRowType = kSkinny ? kVariant.b : kVariant.a, kColumnType = kSkinny ? kVariant.a : kVariant.b;
   static constexpr int kRows = kVariant.rows(), kColumns = kVariant.columns();
-  static constexpr int kParts = kVariant.parts(), kPartColumns = kColumns / kParts;
+  static constexpr int kPartColumns = kVariant.part_columns();
   static constexpr int kGranule = kVariant.scale_granule();
   static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
 
@@ -42,26 +42,48 @@ class MainLoop {
         release_(ptx::in_block(ring_.empty(), block.paired() ? lane_index() % 2 : block.rank)),
         releases_(lane_index() < (block.paired() ? 2 : 1)) {}
 
-  /// `total` starts at zero.
+  /// Whether a tile's first step stands apart, so that the tile before can leave the registers meanwhile.
+  static constexpr bool kOpens = kVariant.takes_turns() && !kChained;
+
+  /// A tile's first step. Before a range of `total`'s columns is overwritten, it calls `vacate<First, End>()`.
+  template <class Vacate>
+  __device__ __forceinline__ void open(Accumulators& total, Vacate&& vacate) {
+    stage_ = next_stage();
+    scales_ = scales_in(stage_.slot);
+    take_turn<true>(total, block_.steps == 1, vacate);
+  }
+  __device__ __forceinline__ void open(Accumulators& total) { open(total, Idle{}); }
+
+  /// All the steps, or those after `open`.
   __device__ __forceinline__ void run(Accumulators& total) {
-    if constexpr (kChained && kWidens)
-      widen_and_chain(total);
-    else if constexpr (kChained)
-      chain(total);
-    else if constexpr (kWidens)
-      widen_and_promote(total);
-    else if constexpr (kParts == 2)
-      promote_halves(total);
-    else
-      promote_in_runs(total);
+    if constexpr (kOpens) {
+#pragma unroll 1
+      for (int left = block_.steps - 1; left > 0; --left) take_turn<false>(total, left == 1, Idle{});
+    } else {
+#pragma unroll
+      for (Accumulator& sum : total) sum = 0;
+      if constexpr (kChained && kWidens)
+        widen_and_chain(total);
+      else if constexpr (kChained)
+        chain(total);
+      else if constexpr (kWidens)
+        widen_and_promote(total);
+      else
+        promote_in_runs(total);
+    }
   }
 
  private:
-  /// The scales of one part of a step, for this thread's two rows.
-  struct Factors {
-    static constexpr int kCount = kGranule > 1 ? kPartColumns / kGranule : 1;
-    float top[kCount], bottom[kCount];
-    const float2* columns;
+  struct Idle {
+    template <int First, int End>
+    __device__ void operator()() const {}
+  };
+
+  /// A step's scales for this thread's two rows, and for the columns. Those of single columns stay in the stage.
+  struct Scales {
+    float top, bottom;
+    float granules[kGranule > 1 ? kColumns / kGranule : 1];
+    SharedAddress columns;
   };
 
   /// A full stage. It carries its descriptors, so that they are worked out while earlier wgmmas run.
@@ -82,10 +104,9 @@ class MainLoop {
     if (releases_) ptx::arrive_in_cluster(release_ + slot * Ring::kSlotBytes);
   }
 
-  template <int Registers>
-  __device__ __forceinline__ static void multiply(Product (&sums)[Registers], const Stage& stage, int part,
-                                                  bool accumulate) {
-    const ptx::TileDescriptor columns = stage.columns + part * kPartColumns * kRowBytes;
+  template <int First, int Registers>
+  __device__ __forceinline__ static void multiply(Product (&sums)[Registers], const Stage& stage, bool accumulate) {
+    const ptx::TileDescriptor columns = stage.columns + First * kRowBytes;
     ptx::wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
@@ -94,49 +115,50 @@ class MainLoop {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ static void start(Partial& partial, const Stage& stage, int part = 0) {
+  /// Starts the step's sum for the part that begins at column `First`.
+  template <int First = 0>
+  __device__ __forceinline__ static void start(Partial& partial, const Stage& stage) {
     ptx::pin(partial);
-    multiply(partial, stage, part, false);
+    multiply<First>(partial, stage, false);
   }
 
-  __device__ __forceinline__ Factors factors(int slot, int part = 0) const {
-    Factors factors{};
+  __device__ __forceinline__ Scales scales_in(int slot) const {
+    Scales scales{};
     if constexpr (kScaled) {
-      const float* scales = ptx::shared_pointer<float>(block_.step_scales(slot));
+      const float* all = ptx::shared_pointer<float>(block_.step_scales(slot));
       const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
-      const float* columns = scales + kRows + part * kPartColumns / kGranule;
+      scales.top = all[row], scales.bottom = all[row + 8];
+      if constexpr (kGranule > 1) {
 #pragma unroll
-      for (int i = 0; i < Factors::kCount; ++i) {
-        factors.top[i] = scales[row] * (kGranule > 1 ? columns[i] : 1);
-        factors.bottom[i] = scales[row + 8] * (kGranule > 1 ? columns[i] : 1);
+        for (int i = 0; i < kColumns / kGranule; ++i) scales.granules[i] = all[kRows + i];
       }
-      factors.columns = reinterpret_cast<const float2*>(columns) + lane_index() % 4;
+      scales.columns = block_.step_scales(slot) + 4 * kRows + lane_index() % 4 * 8;
     }
-    return factors;
+    return scales;
   }
 
-  /// Waits for `partial`, which `Later` other groups of wgmmas follow, and adds it. The last part frees the stage.
-  template <int Later>
-  __device__ __forceinline__ void finish(Accumulators& total, Partial& partial, const Factors& factors, int slot,
-                                         int part = 0) const {
-    constexpr bool kReadsStage = kScaled && kGranule == 1;
+  /// Waits for `partial`, which `Later` other groups of wgmmas follow, and adds it to the columns from `First` on, or
+  /// to zero if it `Opens` the sum. The last columns free the stage.
+  template <int Later, int First = 0, bool Opens = false>
+  __device__ __forceinline__ void finish(Accumulators& total, Partial& partial, const Scales& scales, int slot) const {
+    constexpr bool kReadsStage = kScaled && kGranule == 1, kFrees = First + kPartColumns == kColumns;
     ptx::wgmma_wait<Later>();
     ptx::pin(partial);
-    if (part == kParts - 1 && !kReadsStage) release(slot);
+    if (kFrees && !kReadsStage) release(slot);
 #pragma unroll
-    for (int i = 0; i < kPartColumns / 2; ++i) {
-      float factor = 1;
-      if constexpr (kScaled) {
-        const int granule = kGranule > 1 ? i / 4 * 8 / kGranule : 0;
-        factor = i & 2 ? factors.bottom[granule] : factors.top[granule];
+    for (int i = 0; i < kPartColumns / 2; i += 4) {
+      const int column = First + 2 * i;
+      const float granule = kGranule > 1 ? scales.granules[column / kGranule] : 1;
+      const float2 pair = kReadsStage ? ptx::load_pair(scales.columns + 4 * column) : float2{granule, granule};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float factor = kScaled ? (j & 2 ? scales.bottom : scales.top) * (j & 1 ? pair.y : pair.x) : 1;
+        float& sum = total[column / 2 + j];
+        sum = partial[i + j] * factor + (Opens ? 0 : sum);
       }
-      if constexpr (kReadsStage) {
-        const float2 pair = factors.columns[i / 4 * 4];
-        factor *= i & 1 ? pair.y : pair.x;
-      }
-      total[part * kPartColumns / 2 + i] += partial[i] * factor;
     }
-    if (part == kParts - 1 && kReadsStage) {
+    if (Opens) ptx::pin(total);  // or the compiler puts off the copy, and spills
+    if (kFrees && kReadsStage) {
       __syncwarp();
       release(slot);
     }
@@ -148,7 +170,7 @@ class MainLoop {
 #pragma unroll 1
     do {
       const Stage stage = next_stage();
-      multiply(total, stage, 0, true);
+      multiply<0>(total, stage, true);
       ptx::wgmma_wait<1>();
       if (previous >= 0) release(previous);
       previous = stage.slot;
@@ -158,23 +180,26 @@ class MainLoop {
     release(previous);
   }
 
-  /// While one warpgroup adds, the other multiplies. That leaves no slack, so the wait for the next stage and the
-  /// reads of the scales happen while this warpgroup's own wgmmas are in flight.
-  __device__ __forceinline__ void promote_halves(Accumulators& total) {
-    Stage stage = next_stage();
-    int left = block_.steps;
-#pragma unroll 1
-    do {
-      const int slot = stage.slot;
-#pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        Partial partial;
-        start(partial, stage, part);
-        const Factors scales = factors(slot, part);
-        if (part == 1 && left > 1) stage = next_stage();
-        finish<0>(total, partial, scales, slot, part);
-      }
-    } while (--left > 0);
+  /// One step, in which one warpgroup adds while the other multiplies. That leaves no slack, so the wait for the next
+  /// stage and the reads of its scales happen while this warpgroup's own wgmmas are in flight.
+  template <bool Opens, class Vacate>
+  __device__ __forceinline__ void take_turn(Accumulators& total, bool last, Vacate&& vacate) {
+    constexpr int kLastPart = kColumns - kPartColumns;
+    const int slot = stage_.slot;
+    const Scales scales = scales_;
+    Partial partial;  // for both parts, or the compiler overlaps them and spills
+    if constexpr (kLastPart > 0) {
+      start(partial, stage_);
+      vacate.template operator()<0, kLastPart>();
+      finish<0, 0, Opens>(total, partial, scales, slot);
+    }
+    start<kLastPart>(partial, stage_);
+    vacate.template operator()<kLastPart, kColumns>();
+    if (!last) {
+      stage_ = next_stage();
+      scales_ = scales_in(stage_.slot);
+    }
+    finish<0, kLastPart, Opens>(total, partial, scales, slot);
   }
 
   /// A narrow product is too short to hide the additions, so the next step's runs while this step's sum is added.
@@ -183,9 +208,11 @@ class MainLoop {
   __device__ __forceinline__ void promote_run(Accumulators& total) {
     Partial partial[2];
     int slot[2];
+    Scales scales[2];
     const auto start_next = [&](int buffer) {
       const Stage stage = next_stage();
       slot[buffer] = stage.slot;
+      scales[buffer] = scales_in(stage.slot);
       start(partial[buffer], stage);
     };
     start_next(0);
@@ -193,10 +220,10 @@ class MainLoop {
     for (int step = 0; step < Steps - 1; ++step) {
       const int now = step % 2;
       start_next(1 - now);
-      finish<1>(total, partial[now], factors(slot[now]), slot[now]);
+      finish<1>(total, partial[now], scales[now], slot[now]);
     }
     constexpr int kLast = (Steps - 1) % 2;
-    finish<0>(total, partial[kLast], factors(slot[kLast]), slot[kLast]);
+    finish<0>(total, partial[kLast], scales[kLast], slot[kLast]);
   }
 
   __device__ __forceinline__ void promote_in_runs(Accumulators& total) {
@@ -266,7 +293,7 @@ class MainLoop {
       multiply_widened(partial, first_half, stage, 0, false);
       widen(second_half, slot, 1);
       multiply_widened(partial, second_half, stage, 1, true);
-      const Factors scales = factors(slot);
+      const Scales scales = scales_in(slot);
       if (left > 1) stage = next_stage();
       ptx::wgmma_wait<1>();
       widen(first_half, stage.slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
@@ -279,6 +306,8 @@ class MainLoop {
   ptx::TileDescriptor rows_, columns_;
   SharedAddress release_;
   bool releases_;
+  Stage stage_{0, rows_, columns_};  // the next turn's
+  Scales scales_{};
 };
 
 }  // namespace gemm8::detail::hopper

@@ -19,20 +19,29 @@ class Ring {
 
   __device__ Ring(SharedAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
 
-  /// The whole warp calls this.
-  __device__ void init(int producers, int consumers) const {
-    for (int slot = lane_index(); slot < slots_; slot += 32) {
+  /// One thread calls this for its share of the slots.
+  __device__ void init(int first, int stride, int producers, int consumers) const {
+#pragma unroll 1
+    for (int slot = first; slot < slots_; slot += stride) {
       ptx::init_barrier(barriers_ + slot * kSlotBytes, producers);
       ptx::init_barrier(barriers_ + slot * kSlotBytes + kEmpty, consumers);
     }
   }
 
   __device__ int slot() const { return slot_; }
-  __device__ SharedAddress full() const { return barriers_ + slot_ * kSlotBytes; }
+  __device__ SharedAddress full(int slot) const { return barriers_ + slot * kSlotBytes; }
+  __device__ SharedAddress full() const { return full(slot_); }
   __device__ SharedAddress empty() const { return full() + kEmpty; }
   __device__ void wait_until_full() const { ptx::wait(full(), parity_); }
   /// Passes at once on the first lap.
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity_ ^ 1); }
+  /// Waits for the consumers to be done with this lap's contents.
+  __device__ void wait_until_released() const { ptx::wait(empty(), parity_); }
+  /// From the start, past at most a whole lap.
+  __device__ void skip(int slots) {
+    slot_ = slots - 1;
+    advance();
+  }
   __device__ void advance() {
     if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
   }
@@ -50,6 +59,7 @@ struct Block {
     const Schedule& schedule = params.schedule;
     rank = blockIdx.x;
     items = schedule.items;
+    first_stages = blockIdx.y < params.opening.items ? params.opening.stages : 0;
     split = schedule.splits > 1 ? rank : 0;
     first_step = schedule.first_step(split);
     steps = schedule.first_step(split + 1) - first_step;
@@ -59,7 +69,10 @@ struct Block {
   __device__ Ring header_ring() const {
     return {base + params.shared.barriers + params.shared.stages * Ring::kSlotBytes, params.shared.header_slots};
   }
-  __device__ SharedAddress exchange_barrier() const { return base + params.shared.barriers - 8; }
+  __device__ SharedAddress exchange_barrier(int index = 0) const {
+    return base + params.shared.barriers - 8 * (1 + index);
+  }
+  __device__ SharedAddress stage(int slot) const { return base + slot * params.shared.stage_bytes; }
   __device__ SharedAddress header(int slot) const {
     return base + params.shared.headers + slot * params.shared.header_bytes;
   }
@@ -70,8 +83,10 @@ struct Block {
     return params.schedule.share == Share::weights || params.schedule.share == Share::tokens;
   }
 
-  /// Whether `skinny`'s blocks exchange sums or maxima in their epilogue.
+  /// Whether the block has others in its cluster. Unless it is paired, they exchange sums or maxima in their epilogue.
   __device__ bool exchanges() const { return gridDim.x > 1; }
+
+  __device__ bool is_last(unsigned item) const { return item + params.schedule.clusters >= items; }
 
   /// Calls `body(item)` for each of this cluster's items. There is always one.
   template <class Body>
@@ -87,6 +102,7 @@ struct Block {
   int rank, split;  // within the cluster, and among its blocks that share a tile
   int first_step, steps;
   int items;
+  int first_stages;  // that the consumers load
 };
 
 }  // namespace gemm8::detail::hopper

@@ -2,7 +2,8 @@
 // in while the tokens still wait for the kernel that writes them.
 #pragma once
 
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/opening.cuh"
+#include "cuda/hopper/wide_plain.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/tma.cuh"
 
@@ -11,44 +12,61 @@ namespace gemm8::detail::hopper {
 enum class Producer { weights, tokens, step_scales, headers };
 
 /// A box's place for one tile.
-template <bool RowMajor>
-struct BoxAt {
-  __device__ BoxAt(const Params& params, const CUtensorMap& map, const Box& box, int batch_index, int row)
-      : map(map),
-        start{box.col, box.row + row, params.problem.batch.offset(batch_index, box.batch_steps)},
-        offset(box.offset) {}
-  /// The map of a row-major weight has a strip's columns, K and the strips as its axes.
-  __device__ ptx::Coordinates at(int k) const {
-    return RowMajor ? ptx::Coordinates{0, k, start.row / kStrip}
-                    : ptx::Coordinates{start.col + k, start.row, start.batch};
-  }
+struct PlacedBox {
+  __device__ ptx::Coordinates at(int k) const { return at_k(start, k, row_major); }
 
   const CUtensorMap& map;
   ptx::Coordinates start;
   int offset;
+  bool row_major;
 };
 
-/// Sends the first steps of the block's weights to L2, so that memory is busy while the block sets itself up and the
-/// previous kernel ends. L2 is coherent, so this needs no promise. One warp calls it.
+/// One operand's loads for one tile.
 template <class V>
-__device__ __forceinline__ void prefetch_weights(const Block& block) {
-  const Params& params = block.params;
-  const Source& source = params.weights;
-  if (params.problem.grouped()) return;  // which weights is not known yet
-  const Tile tile = params.schedule.dense_tile(blockIdx.y, block.rank);
-  if (tile.row > 0) return;  // the first row of tiles does it for all
-  // Promised weights go straight to the stages, and this takes the steps after those.
-  const int begin = params.problem.constant_b ? params.shared.stages : 0,
-            end = min(begin + params.prefetch_steps, block.steps);
-#pragma unroll 1
-  for (int i = 0; i < source.boxes; ++i) {
-    const BoxAt<V::variant().row_major> box(params, params.maps[i && params.problem.gated() ? kUpMap : kWeightMap],
-                                            source.box[i], tile.batch, tile.col);
-#pragma unroll 1
-    for (int step = begin; step < end; ++step)
-      if (ptx::elect_one()) ptx::prefetch_box(box.map, box.at((block.first_step + step) * V::variant().step_k()));
+struct Feed {
+  __device__ Feed(const Block& block, const Tile& tile, bool weights)
+      : source(block.params.sources[weights]),
+        last(!weights && tile.row >= block.params.last_tile_row),
+        multicast(!V::variant().skinny() && source.multicast),
+        both(source.boxes == 2 && !multicast),
+        bytes(last ? block.params.last_tile_bytes : source.bytes),
+        policy(source.read_once ? ptx::kEvictFirst : ptx::kEvictNormal),
+        first(place(block.params, tile, weights, multicast ? block.rank : 0)),
+        second(place(block.params, tile, weights, 1)) {}
+
+  /// Calls `use(load)` with the one `load(stage, k, barrier)` that fits, so that a loop in it has no choice to make.
+  template <class Use>
+  __device__ __forceinline__ void with_loader(Use&& use) const {
+    const auto load = [&](const PlacedBox& box, SharedAddress stage, int k, SharedAddress barrier) {
+      ptx::load_box(stage + box.offset, box.map, box.at(k), barrier, policy);
+    };
+    if (multicast)
+      use([&](SharedAddress stage, int k, SharedAddress barrier) {
+        ptx::load_box_to_pair(stage + first.offset, first.map, first.at(k), barrier, policy);
+      });
+    else if (both)
+      use([&](auto... where) { load(first, where...), load(second, where...); });
+    else
+      use([&](auto... where) { load(first, where...); });
   }
-}
+
+  const Source& source;
+  bool last, multicast, both;
+  int bytes;
+  std::uint64_t policy;
+  PlacedBox first, second;
+
+ private:
+  __device__ PlacedBox place(const Params& params, const Tile& tile, bool weights, int index) const {
+    const Box& box = source.box[index];
+    const MapIndex map = last ? kLastTokenMap : box.map;
+    return {params.maps[map],
+            {box.col, box.row + (weights ? tile.col : min(tile.row, params.last_tile_row)),
+             tile.batch ? params.problem.batch.offset(tile.batch, params.batch_steps[map]) : 0},
+            box.offset,
+            V::variant().row_major && weights};
+  }
+};
 
 /// One warp streams the weights, and another the tokens. A narrow tile's step lasts only some 200 cycles, so the loop
 /// is kept free of choices, and the whole warp runs it, which keeps it in the uniform registers that TMA reads.
@@ -56,53 +74,34 @@ template <class V, bool Weights>
 __device__ __forceinline__ void load_operand(const Block& block) {
   constexpr int kStepK = V::variant().step_k();
   const Params& params = block.params;
-  const Source& source = Weights ? params.weights : params.tokens;
-  const bool constant = Weights && params.problem.constant_b, multicast = !V::variant().skinny() && source.multicast;
-  const bool both = source.boxes == 2 && !multicast, only_second = multicast && block.rank == 1;
-  const std::uint64_t policy = Weights && source.read_once ? ptx::kEvictFirst : ptx::kEvictNormal;
+  const int first_k = block.first_step * kStepK, end_k = first_k + block.steps * kStepK;
   Ring ring = block.stage_ring();
+  ring.skip(block.first_stages);
 
   block.for_each_item([&](unsigned item) {
-    const Tile tile = params.schedule.tile(item, block.rank);
-    const bool last = !Weights && tile.row >= params.last_tile_row;
-    const int row = Weights ? tile.col : min(tile.row, params.last_tile_row), first_k = block.first_step * kStepK;
-    const int bytes = last ? params.last_tile_bytes : source.bytes;
-    const CUtensorMap& first_map = params.maps[Weights ? kWeightMap : last ? kLastTokenMap : kTokenMap];
-    const CUtensorMap& second_map = Weights && params.problem.gated() ? params.maps[kUpMap] : first_map;
-    using Placed = BoxAt<Weights && V::variant().row_major>;
-    const Placed first(params, only_second ? second_map : first_map, source.box[only_second], tile.batch, row);
-    const Placed second(params, second_map, source.box[1], tile.batch, row);
+    const Feed<V> feed(block, params.schedule.tile(item, block.rank), Weights);
+    int k = first_k;
     if (item == blockIdx.y) {
-      if (last) ptx::prefetch_map(first_map);
-      if (!constant) ptx::wait_for_previous_kernel();
+      k += block.first_stages * kStepK;
+      if (!feed.source.constant) {
+        ptx::wait_for_previous_kernel();
+        // If all blocks filled their rings at once, a late block's first load would wait at the end of a long queue.
+        if (params.opening.paces && block.first_stages > 0) block.stage_ring().wait_until_full();
+      }
     }
-    const bool releases = !Weights && params.release_step >= 0 && item + params.schedule.clusters >= block.items;
-    const int release_k = releases ? first_k + params.release_step * kStepK : -1;
-    const auto stream = [&](auto load) {
-      int k = first_k;
+    const bool releases = !Weights && params.release_step >= 0 && block.is_last(item);
+    const int release_k = releases ? max(k, first_k + params.release_step * kStepK) : -1;
+    feed.with_loader([&](auto load) {
 #pragma unroll 1
-      do {
-        const SharedAddress stage = block.base + ring.slot() * params.shared.stage_bytes;
+      for (; k < end_k; k += kStepK, ring.advance()) {
         ring.wait_until_empty();
         if (ptx::elect_one()) {
-          ptx::arrive_expecting(ring.full(), bytes);
-          load(stage, k);
+          ptx::arrive_expecting(ring.full(), feed.bytes);
+          load(block.stage(ring.slot()), k, ring.full());
         }
         if (!Weights && k == release_k) ptx::let_next_kernel_start();
-        ring.advance();
-      } while ((k += kStepK) < first_k + block.steps * kStepK);
-    };
-    const auto load = [&](const Placed& box, SharedAddress stage, int k) {
-      ptx::load_box(stage + box.offset, box.map, box.at(k), ring.full(), policy);
-    };
-    if (multicast)
-      stream([&](SharedAddress stage, int k) {
-        ptx::load_box_to_pair(stage + first.offset, first.map, first.at(k), ring.full(), policy);
-      });
-    else if (both)
-      stream([&](SharedAddress stage, int k) { load(first, stage, k), load(second, stage, k); });
-    else
-      stream([&](SharedAddress stage, int k) { load(first, stage, k); });
+      }
+    });
   });
   // A block must outlive its partner's arrivals on its barriers.
   if (Weights && !V::variant().skinny() && block.paired())
@@ -128,7 +127,7 @@ struct StepScales {
   static constexpr int kFirstWeight = V::variant().skinny() ? 0 : kTokens;
 };
 
-/// Scales that are numbers are written once, before the block's first barrier.
+/// Scales that are numbers are written once, by the consumers.
 template <class V>
 __device__ __forceinline__ void fill_constant_step_scales(const Block& block) {
   using Scales = StepScales<V>;
@@ -144,6 +143,23 @@ __device__ __forceinline__ void fill_constant_step_scales(const Block& block) {
          Scales::kFirstWeight + threadIdx.x);
 }
 
+/// One row's scales along K. By default there is nothing to load.
+struct ScaleStream {
+  ScaleStream() = default;
+  __device__ ScaleStream(const ScaleGrid& scale, const Batch& batch, int batch_index, int row, int first_group)
+      : next(scale.row(batch, batch_index, row) + first_group * scale.col_stride),
+        stride(scale.col_stride),
+        live(scale.present) {}
+
+  __device__ void copy(SharedAddress to) const {
+    if (live) ptx::copy_word_async(to, next);
+  }
+
+  const float* next = nullptr;
+  std::int64_t stride = 0;
+  bool live = false;
+};
+
 /// Word by word, so that any strides will do and no grid is ever copied.
 template <class V>
 __device__ __forceinline__ void load_step_scales(const Block& block) {
@@ -158,41 +174,37 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
   block.for_each_item([&](unsigned item) {
     const Tile tile = params.schedule.tile(item, block.rank);
     const int first_group = block.first_step / kStepsPerGroup;
-    const float *token_scales[kTokenLoads], *weight_scales[kWeightLoads];  // null where there is nothing to load
+    ScaleStream tokens[kTokenLoads], weights[kWeightLoads];
 #pragma unroll
     for (int i = 0; i < kTokenLoads; ++i) {
       const int index = 32 * i + lane;
-      const bool live = problem.scale_a.present && index < Scales::kTokens && tile.row + index < tile.end;
-      token_scales[i] = live ? problem.scale_a.row(problem.batch, tile.batch, tile.row + index) : nullptr;
+      if (index < Scales::kTokens && tile.row + index < tile.end)
+        tokens[i] = ScaleStream(problem.scale_a, problem.batch, tile.batch, tile.row + index, first_group);
     }
 #pragma unroll
     for (int i = 0; i < kWeightLoads; ++i) {
       const int index = (32 * i + lane) * Scales::kGranule;
       const WeightRow at(params, tile, index);
-      const ScaleGrid& scale = problem.weights[at.side].scale;
-      weight_scales[i] =
-          scale.present && index < params.weight_rows ? scale.row(problem.batch, tile.batch, at.row) : nullptr;
-      if (weight_scales[i]) ptx::prefetch_to_l2(weight_scales[i] + first_group * scale.col_stride);
+      if (index < params.weight_rows)
+        weights[i] = ScaleStream(problem.weights[at.side].scale, problem.batch, tile.batch, at.row, first_group);
+      if (weights[i].live) ptx::prefetch_to_l2(weights[i].next);
     }
+    const std::int64_t token_stride = problem.scale_a.col_stride;
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (int step = 0; step < block.steps; ++step, ring.advance()) {
-      const int group = (block.first_step + step) / kStepsPerGroup;
+    for (int step = block.first_step; step < block.first_step + block.steps; ring.advance()) {
       const SharedAddress to = block.step_scales(ring.slot()) + 4 * lane;
       ring.wait_until_empty();
 #pragma unroll
-      for (int i = 0; i < kTokenLoads; ++i)
-        if (token_scales[i])
-          ptx::copy_word_async(to + 4 * (Scales::kFirstToken + 32 * i),
-                               token_scales[i] + group * problem.scale_a.col_stride);
+      for (int i = 0; i < kTokenLoads; ++i) tokens[i].copy(to + 4 * (Scales::kFirstToken + 32 * i));
 #pragma unroll
-      for (int i = 0; i < kWeightLoads; ++i) {
-        const int side = WeightRow(params, tile, (32 * i + lane) * Scales::kGranule).side;
-        const std::int64_t stride = side ? problem.weights[1].scale.col_stride : problem.weights[0].scale.col_stride;
-        if (weight_scales[i])
-          ptx::copy_word_async(to + 4 * (Scales::kFirstWeight + 32 * i), weight_scales[i] + group * stride);
-      }
+      for (int i = 0; i < kWeightLoads; ++i) weights[i].copy(to + 4 * (Scales::kFirstWeight + 32 * i));
       ptx::arrive_after_copies(ring.full());
+      if (++step % kStepsPerGroup != 0) continue;
+#pragma unroll
+      for (ScaleStream& stream : tokens) stream.next += token_stride;
+#pragma unroll
+      for (ScaleStream& stream : weights) stream.next += stream.stride;
     }
   });
 }
@@ -252,7 +264,14 @@ __device__ __forceinline__ void load_headers(const Block& block) {
   const SharedLayout& shared = params.shared;
   const int lane = lane_index();
   Ring ring = block.header_ring();
+  struct {
+    Ring ring;
+    ptx::Coordinates at;
+    int rows;
+  } staged{ring, {}, 0};  // the tile before
   if (params.stores_by_tma) ptx::prefetch_map(params.maps[kOutMap]);
+  if (!V::variant().skinny() && V::variant().tile_n % kChunk && params.shortcut == Shortcut::plain)
+    ptx::prefetch_map(params.maps[kNarrowOutMap]);
 
   block.for_each_item([&](unsigned item) {
     const Tile tile = params.schedule.tile(item, block.rank);
@@ -281,9 +300,16 @@ __device__ __forceinline__ void load_headers(const Block& block) {
                    {cols.first + done, cols.count - done, cols.last});
     }
     ptx::arrive_after_copies(ring.full());
+    const int out_batch = problem.batch.offset(tile.batch, params.batch_steps[kOutMap]);
+    const int plain_rows = V::variant().skinny() ? 0 : plain_rows_of(params, tile);
     if (lane == 0)
-      *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile,
-                                                  problem.batch.offset(tile.batch, params.out_batch_steps)};
+      *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile, out_batch, plain_rows};
+    // The header also tells the consumers that their boxes are free again.
+    if (staged.rows > 0) {
+      staged.ring.wait_until_released();
+      store_tile<V>(block, staged.at, staged.rows);
+    }
+    staged = {ring, {tile.col, tile.row, out_batch}, plain_rows};
     ptx::arrive(ring.full());
     prefetch_addend(params, tile);
     ring.advance();

@@ -26,6 +26,24 @@ class Divisor {
   unsigned value_ = 0;
 };
 
+/// The same in one multiplication, for numbers up to `kLimit`.
+class SmallDivisor {
+ public:
+  static constexpr int kLimit = 1 << 15;
+
+  SmallDivisor() = default;
+  explicit SmallDivisor(unsigned value) : inverse_((1U << 31) / value + 1), value_(value) {}
+
+  GEMM8_INLINE unsigned divide(unsigned& dividend) const {
+    const auto quotient = static_cast<unsigned>(std::uint64_t{dividend} * inverse_ >> 31);
+    dividend -= quotient * value_;
+    return quotient;
+  }
+
+ private:
+  unsigned inverse_ = 0, value_ = 0;
+};
+
 struct Tile {
   int batch, row, col;  // where it starts in the output
   int end = 0;          // of the rows that meet its weights
@@ -66,6 +84,7 @@ struct Schedule {
   Share share;
   BandOrder order;
   int rows = 0, items_across = 0;
+  SmallDivisor by_splits{};
   cuda::RowTiles row_tiles{};  // a grouped product's, for which `items` is only a bound
 
   GEMM8_INLINE Tile tile(unsigned item, int rank) const {

@@ -41,12 +41,13 @@ struct Variant {
   GEMM8_INLINE constexpr int columns() const { return skinny() ? tile_m : tile_n; }
   GEMM8_INLINE constexpr int consumer_threads() const { return rows() / kWgmmaRows * kWarpgroup; }
   GEMM8_INLINE constexpr int threads() const { return consumer_threads() + kWarpgroup; }
-  /// Beyond 128 columns, a step's sum and the total do not both fit in registers, so a step comes in two parts.
-  GEMM8_INLINE constexpr int parts() const { return columns() > 128 ? 2 : 1; }
+  /// Whether a step is long enough for one warpgroup to add its sum while the other multiplies.
+  GEMM8_INLINE constexpr bool takes_turns() const { return !skinny() && tile_n > (scales_steps() ? 128 : 96); }
+  /// Beyond 192 columns, a step's sum and the total do not both fit in registers, so a step comes in two parts.
+  GEMM8_INLINE constexpr int part_columns() const { return columns() > 192 ? columns() / 2 : columns(); }
   /// Weight rows that share one of a step's scales. Tiles start on multiples of it, so it never straddles a block.
   GEMM8_INLINE constexpr int scale_granule() const {
-    const int part = columns() / parts();
-    return sum == Sum::block_scaled ? part & -part : 1;
+    return sum != Sum::block_scaled ? 1 : tile_n % kGroup == 0 ? kGroup : tile_n & -tile_n;
   }
   /// Blocks that registers allow on a multiprocessor. More than one lets the next kernel start beside this one.
   GEMM8_INLINE constexpr int resident_blocks() const { return rows() > kWgmmaRows ? 1 : columns() <= 16 ? 3 : 2; }

@@ -8,6 +8,8 @@
 
 #include "cuda/amax.cuh"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/wide_plain.cuh"
+#include "cuda/hopper/wide_split.cuh"
 #include "cuda/ptx/tma.cuh"
 
 namespace gemm8::detail::hopper {
@@ -19,35 +21,36 @@ class WideEpilogue {
   static constexpr bool kQuantizesGroups = kWidth % kGroup == 0, kScales = !V::variant().scales_steps();
   static constexpr bool kHasActivatedShortcuts = kWidth >= 2 * kChunk;
   static constexpr DType kUsualType = V::variant().usual_output();
+  static constexpr int kWarps = V::variant().consumer_threads() / 32;
   using Values = float[kValues];
 
  public:
   __device__ explicit WideEpilogue(const Block& block) : block_(block), params_(block.params), warp_(warp_index()) {}
 
   template <class Accumulator>
-  __device__ __forceinline__ void finish(const Accumulator (&total)[kWidth / 2], SharedAddress header_address) {
-    const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
-    Patch patch{.header = header, .vectors = header_address, .tile = header.tile, .row_scales = {1, 1}};
-    if constexpr (kScales) {
-      const float* scales = ptx::shared_pointer<float>(header_address + params_.shared.token_scales);
-      const int row = warp_ * kWarpRows + lane_index() / 4;
-      patch.row_scales = {scales[row], scales[row + 8]};
+  __device__ __forceinline__ void finish(Accumulator (&total)[kWidth / 2], SharedAddress header_address, bool last) {
+    if (params_.shared.boxes_in_stages) ptx::sync_warpgroup(warp_ / 4);
+    if (params_.schedule.splits > 1) [[unlikely]] {
+      if (!gather_splits(block_, total)) return;
     }
+    const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
+    free_boxes();
+    if (warp_ * kWarpRows < header.plain_rows) [[likely]]
+      return finish_plain<V>(block_, total, header_address, warp_, last);
+
+    Patch patch{.header = header,
+                .vectors = header_address,
+                .tile = header.tile,
+                .row_scales = row_scales_of<V>(block_, header_address, warp_)};
     patch.first_row = patch.tile.row + warp_ * kWarpRows;
     patch.columns = min(params_.schedule.tile_n, params_.problem.n - patch.tile.col);
     patch.rows = min(kWarpRows, patch.tile.end - patch.first_row);
     if (patch.rows <= 0) return;
-
-    Shortcut shortcut = patch.columns == params_.schedule.tile_n ? params_.shortcut : Shortcut::none;
-    if (shortcut == Shortcut::plain && ends_inside(patch)) shortcut = Shortcut::activated;
-    if (shortcut == Shortcut::plain) {
-#pragma unroll
-      for (int first = 0; first < kWidth; first += kChunk) {
-        Values values;
-        project<0>(values, total, patch, first);
-        store<kUsualType, Extent::whole>(values, patch, first);
-      }
-    } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated) {
+    const bool whole = patch.columns == params_.schedule.tile_n;
+    const Shortcut shortcut = !whole                                ? Shortcut::none
+                              : params_.shortcut == Shortcut::plain ? Shortcut::activated
+                                                                    : params_.shortcut;
+    if (kHasActivatedShortcuts && shortcut == Shortcut::activated) {
 #pragma unroll 1
       for (int first = 0; first < kWidth; first += kChunk) finish_whole_chunk<kUsualType, true>(total, patch, first);
     } else if (kHasActivatedShortcuts && shortcut == Shortcut::activated_to_e4m3) {
@@ -71,10 +74,29 @@ class WideEpilogue {
     }
   }
 
+  /// Finishes a tile whose rows are all plain while `main_loop` multiplies the next tile's first step. False if it is
+  /// not such a tile.
+  template <class Loop>
+  __device__ __forceinline__ bool finish_while_opening(Loop& main_loop, float (&total)[kWidth / 2],
+                                                       SharedAddress header) {
+    const int plain_rows = __shfl_sync(~0U, ptx::shared_pointer<TileHeader>(header)->plain_rows, 0);
+    if (plain_rows <= (kWarps - 1) * kWarpRows) return false;
+    free_boxes();
+    with_plain_writer<V>(block_, header, warp_, [&](auto writer) {
+      main_loop.open(total, [&]<int First, int End>() { writer.template stage<First, End>(total); });
+    });
+    return true;
+  }
+
   /// Shared memory must outlive the stores that read it.
   __device__ void drain() const { ptx::wait_for_store_reads<0>(); }
 
  private:
+  __device__ void free_boxes() const {
+    drain();
+    __syncwarp();
+  }
+
   /// This warp's rows of the tile.
   struct Patch {
     const TileHeader& header;
@@ -84,9 +106,8 @@ class WideEpilogue {
     int first_row = 0, rows = 0, columns = 0;
   };
 
-  /// What is known of a store: nothing; that TMA can write the output and the tile has all its columns; and that TMA
-  /// may write all the warp's rows too.
-  enum class Extent { any, all_columns, whole };
+  /// What is known of a store: nothing, or that TMA can write the output and the tile has all its columns.
+  enum class Extent { any, all_columns };
 
   /// TMA clips a box at the output's edge, but not where a group ends.
   __device__ bool ends_inside(const Patch& patch) const { return patch.rows < kWarpRows && params_.problem.grouped(); }
@@ -149,7 +170,7 @@ class WideEpilogue {
     const Place start = place_of(patch, first, 0);
     const bool copies = MayCopy && copy.present;
     char* to = copies ? copy.address(problem.batch, patch.tile.batch, start.row, start.col) : nullptr;
-    const float2* bias = pairs_of(patch, params_.shared.bias, first);
+
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
       float pair[2]{values[i], values[i + 1]};
@@ -158,14 +179,10 @@ class WideEpilogue {
         rounded.store(to + 2 * (i / 2 % 2 * 8 * copy.row_stride + i / 4 * 8 * copy.col_stride), copy.col_stride,
                       place_of(patch, first, i).live + place_of(patch, first, i + 1).live);
       if (!MayCopy || problem.round_before_bias) rounded.widen(pair);
-      const float2 added = params_.shared.bias ? bias[i / 4 * 4] : float2{};
+      const float2 added =
+          params_.shared.bias ? pair_of(patch.vectors + params_.shared.bias, first + i / 4 * 8) : float2{};
       values[i] = add_unfused(pair[0], added.x), values[i + 1] = add_unfused(pair[1], added.y);
     }
-  }
-
-  /// This thread's pairs of one of the header's vectors, from a column on.
-  __device__ static const float2* pairs_of(const Patch& patch, int vector, int first) {
-    return ptx::shared_pointer<float2>(patch.vectors + vector + 4 * first) + lane_index() % 4;
   }
 
   template <DType Type>
@@ -186,18 +203,25 @@ class WideEpilogue {
   __device__ __forceinline__ void project(Values& values, const Accumulator (&total)[kWidth / 2], const Patch& patch,
                                           int first, bool biased = true) const {
     pick<Offset, 0>(values, total, first, patch.row_scales);
-    const float2* scales = pairs_of(patch, params_.shared.weight_scales, Offset + first);
-    const float2* bias = pairs_of(patch, params_.shared.bias, Offset + first);
-    const auto element = [](const float2* pairs, int i) {
-      const float2 pair = pairs[i / 4 * 4];
-      return i % 2 ? pair.y : pair.x;
+    const auto for_each_pair = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        const int column = Offset + first + 2 * i;
+        body(values + i, kScales ? pair_of(patch.vectors + params_.shared.weight_scales, column) : float2{1, 1},
+             column);
+      }
     };
     if (params_.shared.bias && biased) {
+      for_each_pair([&](float* four, float2 scale, int column) {
+        const float2 bias = pair_of(patch.vectors + params_.shared.bias, column);
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) values[i] = values[i] * (kScales ? element(scales, i) : 1) + element(bias, i);
+        for (int j = 0; j < 4; ++j) four[j] = fmaf(four[j], j % 2 ? scale.y : scale.x, j % 2 ? bias.y : bias.x);
+      });
     } else if constexpr (kScales) {
+      for_each_pair([](float* four, float2 scale, int) {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) values[i] *= element(scales, i);
+        for (int j = 0; j < 4; ++j) four[j] *= j % 2 ? scale.y : scale.x;
+      });
     }
   }
 
@@ -214,7 +238,7 @@ class WideEpilogue {
     }
   }
 
-  __device__ SharedAddress staging() const { return block_.base + params_.shared.epilogue + warp_ * 2 * kStagingBytes; }
+  __device__ SharedAddress staging(int box) const { return staging_box(block_, warp_, box); }
 
   /// A group is two chunks. The first waits in the staging buffers, as it is, until the second gives their amax.
   /// `maxima` carries that of this thread's two rows from one to the other.
@@ -225,12 +249,13 @@ class WideEpilogue {
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
       if (place_of(patch, first, i).live) maxima[i / 2 % 2] = fmaxf(maxima[i / 2 % 2], finite_magnitude(values[i]));
-    float4* parked = ptx::shared_pointer<float4>(staging()) + lane_index();
+    const auto parked = [&](int i) -> float4& {
+      return ptx::shared_pointer<float4>(staging(i / 16))[i % 16 * 8 + lane_index()];
+    };
     if (starts) {
-      drain();
-      __syncwarp();
+      free_boxes();
 #pragma unroll
-      for (int i = 0; i < kValues; i += 4) parked[8 * i] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      for (int i = 0; i < kValues; i += 4) parked(i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
       return;
     }
     float inverse_scales[2];
@@ -244,7 +269,7 @@ class WideEpilogue {
     Values earlier;
 #pragma unroll
     for (int i = 0; i < kValues; i += 4) {
-      const float4 four = parked[8 * i];
+      const float4 four = parked(i);
       earlier[i] = four.x, earlier[i + 1] = four.y, earlier[i + 2] = four.z, earlier[i + 3] = four.w;
     }
     with_type_among<DType::e4m3, DType::e5m2>(problem.out.dtype, [&](auto type) {
@@ -259,20 +284,14 @@ class WideEpilogue {
     });
   }
 
-  /// A staged box: 16 rows of `Pitch` bytes, swizzled as TMA expects, which also keeps stores off each other's banks.
-  template <int Pitch>
-  __device__ static SharedAddress in_box(SharedAddress box, int row, int byte) {
-    return box + row * Pitch + (byte ^ (row * Pitch >> 3 & (Pitch - 16)));
-  }
-
   template <DType Type, Extent Known = Extent::any>
   __device__ __forceinline__ void store(const Values& values, const Patch& patch, int first) {
     constexpr int kSize = size_of(Type), kBoxColumns = kSize == 4 ? kChunk / 2 : kChunk, kPitch = kBoxColumns * kSize;
     const int lane = lane_index();
 #pragma unroll
     for (int start = 0; start < kValues; start += kBoxColumns / 2) {
-      const SharedAddress box = staging() + next_box_;
-      next_box_ ^= kStagingBytes;
+      const SharedAddress box = staging(next_box_);
+      next_box_ ^= 1;
       ptx::wait_for_store_reads<1>();
       __syncwarp();
 #pragma unroll
@@ -306,7 +325,7 @@ class WideEpilogue {
     const int columns = min((kAligned ? kWidth : patch.columns) - first, kColumns), col = patch.tile.col + first;
     ptx::publish_to_tma();
     __syncwarp();
-    if ((kAligned || params_.stores_by_tma) && columns == kColumns && (Known == Extent::whole || !ends_inside(patch))) {
+    if ((kAligned || params_.stores_by_tma) && columns == kColumns && !ends_inside(patch)) {
       if (ptx::elect_one()) ptx::store_box(params_.maps[kOutMap], {col, patch.first_row, patch.header.out_batch}, box);
     } else {
       const Destination& destination = patch.header.destination;

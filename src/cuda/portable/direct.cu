@@ -49,7 +49,7 @@ struct Job {
         bias_type(problem.weights[0].bias.dtype),
         out_type(problem.out.dtype),
         rounds(problem.round_before_bias),
-        releases(problem.overlap == 0),
+        releases(problem.overlap == 0 && !problem.limits_blocks()),
         prefetches(problem.prefetch != 0),
         numbers{problem.scale_a.value, problem.weights[0].scale.value, problem.out_scale.value},
         a(problem.a),

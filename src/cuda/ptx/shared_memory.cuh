@@ -60,6 +60,11 @@ __device__ __forceinline__ void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+/// A barrier for one warpgroup.
+__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
+}
+
 __device__ __forceinline__ void copy_word_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -74,6 +79,23 @@ __device__ __forceinline__ void store_matrices(SharedAddress row, const std::uin
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
+}
+
+/// One instruction. Given a float2, the compiler may load its halves apart.
+__device__ __forceinline__ float2 load_pair(SharedAddress from) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(from));
+  return pair;
+}
+
+/// Writes four words into another block and counts their bytes on its barrier. Both addresses come from `in_block`.
+template <class Word>
+__device__ __forceinline__ void send_words(SharedAddress to, const Word* words, SharedAddress barrier) {
+  const auto bits = [&](int i) { return reinterpret_cast<const std::uint32_t&>(words[i]); };
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "r"(bits(0)), "r"(bits(1)), "r"(bits(2)), "r"(bits(3)), "r"(barrier)
+      : "memory");
 }
 
 /// True in one lane of a converged warp. Unlike `lane == 0`, it tells the compiler that only one thread follows.

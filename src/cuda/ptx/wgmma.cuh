@@ -40,7 +40,8 @@ __device__ __forceinline__ void wgmma_wait() {
 template <class T, int N>
 __device__ __forceinline__ void pin(T (&registers)[N]) {
 #pragma unroll
-  for (T& value : registers) {
+  for (int i = 0; i < N; ++i) {  // a range-based loop may leave the array in local memory
+    T& value = registers[i];
     if constexpr (std::is_same_v<T, float>)
       asm volatile("" : "+f"(value)::"memory");
     else
