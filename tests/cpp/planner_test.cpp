@@ -1,16 +1,19 @@
 // The planner and the tile schedule, for GPUs that need not be there.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
 
 #include "core/describe.h"
+#include "core/text.h"
 #include "cuda/hopper/schedule.h"
 #include "plan/choose.h"
 
 namespace gemm8::detail {
 namespace {
 
+using testing::SizeIs;
 using testing::StartsWith;
 
 const DeviceInfo kH100{Device::cuda(), "H100", 90, 132};
@@ -26,6 +29,29 @@ std::string kernel_for(const Problem& problem, const DeviceInfo& device = kH100)
   return std::string(choose(problem, device).config.kernel);
 }
 
+/// Calls `check(problem, device)` for each pair of narrow types in each round, until one fails.
+template <class Check>
+void for_random_problems(int rounds, Check check) {
+  using enum DType;
+  const std::pair<DType, DType> pairs[]{{e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}, {int8, int8},
+                                        {bf16, bf16}, {fp16, fp16}, {bf16, e4m3}, {bf16, e5m2}, {bf16, int8},
+                                        {fp16, e4m3}, {fp16, e5m2}, {fp16, int8}};
+  std::mt19937 random(1);
+  const auto size = [&](int bits) { return static_cast<std::int64_t>(1 + random() % (2U << random() % bits)); };
+  for (int round = 0; round < rounds; ++round)
+    for (const auto& [a, b] : pairs) {
+      Problem problem = problem_of(size(20), size(20), 16 * size(12), a, b);
+      if (round % 2) problem.scale_a.col_stride = 1;
+      if (round % 3 == 0) problem.activation = Activation::swiglu;
+      if (round % 5 == 0 && !is_fp8(a)) problem.accumulate = Accumulate::exact;
+      if (round % 5 == 1) problem.accumulate = Accumulate::fast;
+      SCOPED_TRACE(text("round ", round, ": ", problem.m, " x ", problem.n, " x ", problem.k, ", ", name_of(a), " x ",
+                        name_of(b)));
+      check(problem, DeviceInfo{Device::cuda(), "Hopper", 90, round % 7 ? 132 : 16});
+      if (testing::Test::HasFailure()) return;
+    }
+}
+
 TEST(Planner, PicksAFamilyByTheNumberOfTokens) {
   EXPECT_THAT(kernel_for(problem_of(1, 4096, 4096)), StartsWith("skinny"));
   EXPECT_THAT(kernel_for(problem_of(4096, 4096, 4096)), StartsWith("wide"));
@@ -38,22 +64,39 @@ TEST(Planner, GivesOtherGpusThePortableKernel) {
 }
 
 TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {
-  using enum DType;
-  const std::pair<DType, DType> pairs[]{{e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}, {int8, int8},
-                                        {bf16, bf16}, {fp16, fp16}, {bf16, e4m3}, {bf16, e5m2}, {bf16, int8},
-                                        {fp16, e4m3}, {fp16, e5m2}, {fp16, int8}};
-  std::mt19937 random(1);
-  const auto size = [&](int bits) { return static_cast<std::int64_t>(1 + random() % (2U << random() % bits)); };
-  for (int round = 0; round < 300; ++round)
-    for (const auto& [a, b] : pairs) {
-      Problem problem = problem_of(size(20), size(20), 16 * size(12), a, b);
-      if (round % 2) problem.scale_a.col_stride = 1;
-      if (round % 3 == 0) problem.activation = Activation::swiglu;
-      if (round % 5 == 0 && !is_fp8(a)) problem.accumulate = Accumulate::exact;
-      const DeviceInfo device{Device::cuda(), "Hopper", 90, round % 7 ? 132 : 16};
-      ASSERT_NE(kernel_for(problem, device), "portable")
-          << problem.m << " x " << problem.n << " x " << problem.k << ", " << name_of(a) << " x " << name_of(b);
+  for_random_problems(300, [](const Problem& problem, const DeviceInfo& device) {
+    ASSERT_NE(kernel_for(problem, device), "portable");
+  });
+}
+
+TEST(Planner, KeepsEveryCandidateWithinTheLimitOnSms) {
+  for_random_problems(40, [](Problem problem, const DeviceInfo& device) {
+    for (const int limit : {1, 2, 3, 7, 100}) {
+      problem.max_blocks = limit;
+      ASSERT_NE(kernel_for(problem, device), "portable") << "at most " << limit;
+      for (const Candidate& candidate : candidates(problem, device))
+        ASSERT_LE(candidate.config.blocks, limit) << to_string(candidate.config);
     }
+  });
+}
+
+TEST(Planner, GivesEveryBatchTheSameArithmeticWhenAsked) {
+  for_random_problems(40, [](Problem problem, const DeviceInfo& device) {
+    problem.batch_invariant = true;
+    std::set<std::string> arithmetics;
+    for (const int limit : {INT32_MAX, 1})
+      for (const int tokens : {1, 8, 16, 17, 33, 64, 65, 129, 513, 70'000}) {
+        problem.max_blocks = limit, problem.m = tokens;
+        const std::vector<Candidate> found = candidates(problem, device);
+        ASSERT_FALSE(found.empty()) << tokens << " tokens";
+        for (const Candidate& candidate : found) {
+          ASSERT_EQ(candidate.config.splits, 1) << to_string(candidate.config);
+          const auto& kernel = *std::ranges::find(kernel_table(), candidate.config.kernel, &Kernel::name);
+          arithmetics.insert(kernel->arithmetic());
+        }
+      }
+    ASSERT_THAT(arithmetics, SizeIs(1));
+  });
 }
 
 TEST(Schedule, DividesExactlyUpToItsLimit) {
@@ -63,6 +106,18 @@ TEST(Schedule, DividesExactlyUpToItsLimit) {
       EXPECT_EQ(hopper::Divisor(divisor).divide(remainder), dividend / divisor);
       EXPECT_EQ(remainder, dividend % divisor);
     }
+}
+
+TEST(Schedule, DividesSmallNumbersExactlyUpToTheirLimit) {
+  constexpr unsigned kLimit = hopper::SmallDivisor::kLimit;
+  // The quotient never falls as the dividend grows, so it is enough to check both ends of each run of equal ones.
+  for (unsigned divisor = 1; divisor <= kLimit; ++divisor)
+    for (unsigned multiple = 0; multiple <= kLimit; multiple += divisor)
+      for (const unsigned dividend : {multiple, std::min(multiple + divisor - 1, kLimit)}) {
+        unsigned remainder = dividend;
+        ASSERT_EQ(hopper::SmallDivisor(divisor).divide(remainder), dividend / divisor) << dividend << " / " << divisor;
+        ASSERT_EQ(remainder, dividend % divisor);
+      }
 }
 
 TEST(Schedule, VisitsEveryTileOnce) {

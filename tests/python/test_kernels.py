@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import gemm8
+from gemm8 import _inspect
 from support import streams
 from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
@@ -101,6 +102,41 @@ def test_blocks_that_run_many_tiles(gpu, request, types, scalings, activation):
 def test_epilogues(device, kernel_prefix, types, scalings, epilogue):
     cases = shaped(LONG_K[::-1], types=types, scalings=scalings, **EPILOGUES[epilogue])
     check_runs(runs(cases, device, kernel_prefix, path), device)
+
+
+# With the usual 16-bit output, `wide` stages whole tiles. A last tile of 8n columns is clipped by TMA; any other takes
+# the general epilogue, between plain ones. K is in steps of the pipeline, the longest enough for six splits.
+PLAIN_SHAPES = (
+    (300, 776, 1),
+    (384, 771, 3),  # whole rows of tiles, so pairs can share tokens, and one block may have nothing to store
+    (377, 776, 3),  # a last row of tiles that has rows for every warp, but not all of them
+    (150, 523, 25),
+    (256, 520, 25),
+)
+PLAIN_OPERANDS = {
+    "e4m3": {"out_type": BF16},
+    "e4m3_block": {"out_type": BF16, "scalings": ("group", "block")},
+    "bf16": {"out_type": BF16, "types": (BF16, BF16)},
+    "fp16": {"out_type": FP16, "types": (FP16, FP16)},
+}
+
+
+@pytest.mark.parametrize("operands", PLAIN_OPERANDS)
+@pytest.mark.parametrize("bias", [None, FP32], ids=["unbiased", "biased"])
+@pytest.mark.parametrize("max_sms", [0, 4], ids=["one_tile_a_block", "many_tiles_a_block"])
+def test_plain_outputs(device, kernel_prefix, operands, bias, max_sms):
+    usual = Case(0, 0, 0, bias=bias, **PLAIN_OPERANDS[operands])
+    step = 128 // usual.types[1].itemsize
+    cases = [replace(usual, m=m, n=n, k=steps * step - 16) for m, n, steps in PLAIN_SHAPES]
+    cases.append(replace(cases[0], m=140, n=264, batches=((3,), (3,)), constant_b=True))
+    has_wide = any(name.startswith("wide") for name in _inspect.kernel_names(device))
+    prefix = kernel_prefix or ("wide" if has_wide else "")
+    with gemm8.configure(max_sms=max_sms):
+        chosen = runs(cases, device, prefix, variant)
+        if prefix == "wide":
+            assert {run.config.share for run in chosen} == {"nothing", "weights", "tokens"}
+            assert max_sms or any(run.config.splits > 1 for run in chosen)
+        check_runs(chosen, device)
 
 
 def on_a_side_stream(arguments):

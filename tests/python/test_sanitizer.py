@@ -51,6 +51,18 @@ def test_every_kernel(device, kernel_prefix, share):
     check_runs([run for run in chosen if names.index(run.config.kernel) * SHARES // len(names) == share], device)
 
 
+@pytest.mark.parametrize(
+    ("operand_type", "scalings"),
+    [(E4M3, pair) for pair in SCALING_PAIRS] + [(each, SCALING_PAIRS[0]) for each in (INT8, BF16)],
+    ids=name_of,
+)
+def test_blocks_that_run_several_tiles(device, kernel_prefix, operand_type, scalings):
+    """On two SMs, one tile is stored while the next is multiplied. The last along N takes the general epilogue."""
+    case = replace(bare_case(256, types=(operand_type,) * 2, scalings=scalings), n=523, k=144)
+    with gemm8.configure(max_sms=2):
+        check_runs(runs([case], device, kernel_prefix, lambda _, config: (config.kernel, config.share)), device)
+
+
 @pytest.mark.parametrize("m", [5, 261])
 def test_rare_epilogue(device, m):
     case = bare_case(m, activation="gelu", addend=BF16, out_scale=0.1, amax=True, batches=((2,), (2,)))
