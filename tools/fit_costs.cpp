@@ -78,7 +78,10 @@ void add_trials(const std::vector<Row>& rows, std::map<std::string, Shape>& shap
     std::string key;
     for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
     Shape& shape = shapes.try_emplace(key, problem_of(row)).first->second;
-    const Sum sum = name[4] == "_chained" ? Sum::chained : name[4] == "_block" ? Sum::block_scaled : name[4] == "_group" ? Sum::group_scaled : Sum::promoted;
+    const Sum sum = name[4] == "_chained" ? Sum::chained
+                    : name[4] == "_block" ? Sum::block_scaled
+                    : name[4] == "_group" ? Sum::group_scaled
+                                          : Sum::promoted;
     const auto share = static_cast<Share>(std::ranges::find(kShareNames, row.at("share")) - kShareNames.begin());
     shape.trials.push_back(
         {{name[1] == "wide" ? Family::wide : Family::skinny, shape.problem.a.dtype, shape.problem.weights[0].b.dtype,
@@ -100,7 +103,8 @@ Score score(const Shape& shape, const CostModel& model) {
   for (const Trial& trial : shape.trials) {
     const double estimate = estimate_microseconds(trial.variant, shape.problem, h100, trial.config, model);
     if (estimate < least) least = estimate, picked = trial.measured;
-    const double weight = std::max(0.02, std::pow(best / trial.measured, 8)), error = std::log(estimate / trial.measured);
+    const double weight = std::max(0.02, std::pow(best / trial.measured, 8)),
+                 error = std::log(estimate / trial.measured);
     weights += weight, sum += weight * error, squares += weight * error * error;
   }
   return {picked / best, std::sqrt(squares / weights - 0.9 * (sum / weights) * (sum / weights))};
@@ -108,18 +112,19 @@ Score score(const Shape& shape, const CostModel& model) {
 
 /// A random search, since wrong picks have no gradient. They count only once the errors are small.
 Constants fit(const std::map<std::string, Shape>& shapes) {
-  constexpr int kTries = 12000;
+  constexpr int kTries = 20000;
   constexpr double kInertia = 0.01;  // keeps the constants that the data say little about
- const auto start = std::bit_cast<Constants>(CostModel{});
- Constants best = start;
+  const auto start = std::bit_cast<Constants>(CostModel{});
+  Constants best = start;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed,cert-msc51-cpp): the same data give the same fit
   std::normal_distribution normal;
   for (const double pick_weight : {0.0, 1.0}) {
     const auto objective = [&](const Constants& constants) {
       double total = 0;
- for (std::size_t i = 0; i < start.size(); ++i) total += kInertia * std::pow(std::log(constants[i] / start[i]), 2);
- for (const auto& [key, shape] : shapes) { const auto [loss, error] = score(shape, std::bit_cast<CostModel>(constants));
-        total += error + pick_weight * (loss - 1) * (1 + 10 * (loss - 1));
+      for (std::size_t i = 0; i < start.size(); ++i) total += kInertia * std::pow(std::log(constants[i] / start[i]), 2);
+      for (const auto& [key, shape] : shapes) {
+        const auto [loss, error] = score(shape, std::bit_cast<CostModel>(constants));
+        total += error + pick_weight * (loss - 1) * (1 + 25 * (loss - 1));
       }
       return total;
     };

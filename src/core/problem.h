@@ -117,7 +117,7 @@ struct Problem {
   /// Whether the weights lie as [K, N], which staging allows only where a kernel reads that.
   bool weights_are_row_major() const { return weights[0].b.col_stride != 1; }
   GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
-  bool limits_blocks() const { return max_blocks < INT32_MAX; }
+  GEMM8_INLINE bool limits_blocks() const { return max_blocks < INT32_MAX; }
   bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
 
   /// The matrices that have a row for each token.

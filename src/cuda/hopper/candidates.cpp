@@ -44,6 +44,7 @@ struct Proposer {
       config.prefetch_steps =
           variant.widens() || problem.constant_b ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
+    if (problem.grouped()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
     config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
     if (is_legal(variant, problem, config))

@@ -56,12 +56,7 @@ struct Launch {
     const double bytes =
         groups.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
                           m * n * size_of(problem.out.dtype));
-    const double rows_from_l2 =
-        model.l2_weight_cost * config.tile_n * (config.share == Share::weights ? 1 - model.shared_weights_save : 1) +
-        token_rows * (config.share == Share::tokens ? 1 - model.shared_tokens_save : 1);
-    return slower(
-               bytes / model.memory_mb_per_us * (groups.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1),
-               all_tiles * steps * rows_from_l2 * kRowBytes / model.l2_mb_per_us) /
+    return bytes / model.memory_mb_per_us * (groups.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
            1e6;
   }
 
@@ -75,6 +70,14 @@ struct Launch {
            ((straddles(problem.a) ? token_rows : 0) + (straddles(problem.weights[0].b) ? config.tile_n : 0));
   }
 
+  /// What the next kernel gains, if it is like this one, from the blocks that can set themselves up beside this one's.
+  double head_start(int resident, double some, double all) const {
+    const double share = std::clamp(resident * multiprocessors / config.blocks - 1, 0.0, 1.0);
+    const double early_megabytes = 1e-6 * config.blocks * config.stages * config.tile_n * kRowBytes;
+    return some * share + (share == 1 ? all : 0) +
+           (problem.constant_b ? model.early_weights_per_mb * early_megabytes * (share + model.late_blocks_share) : 0);
+  }
+
   double wide() const {
     const double width = variant.tile_n, busy = std::min(1.0, all_tiles / tiles / multiprocessors);
     const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
@@ -83,13 +86,18 @@ struct Launch {
                                (model.wide_step_per_column + model.scaling_per_column * scaling) * width +
                                    model.scaling_per_part * scaling * parts) *
                         (1 + model.power_slowdown * busy);
+    const double rows_from_l2 = width * (config.share == Share::weights ? 0.5 : 1) +
+                                token_rows * (config.share == Share::tokens ? 0.5 : 1) *
+                                    (items.along_m * items.down > 1 ? 1 : model.common_tokens_cost);
     const double loads = slower(std::max(straddling(), model.wide_load_per_row * (width + token_rows)),
                                 model.wide_load_latency / (config.stages - 1));
-    const double work =
-        tiles * steps * slower(math, loads) + (tiles - 1) * (model.wide_tile + model.wide_tile_per_column * width);
+    // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
+    const double crowding = items.cluster > 1 && busy > 0.5 ? 1 : busy;
+    const double step = std::max(slower(math, loads), model.wide_l2_per_row * rows_from_l2 * crowding);
+    const double work = tiles * steps * step + (tiles - 1) * (model.wide_tile + model.wide_tile_per_column * width);
 
     double time = model.wide_start + slower(work, memory()) + model.drain_per_column * width * tokens / variant.tile_m -
-                  model.idle_gain * std::min(1.0, 2 * (1 - busy));
+                  head_start(1, model.wide_head_start, model.wide_whole_head_start);
     if (config.splits > 1)
       time += model.split_start + model.split_per_column * width * std::log2(config.splits);
     else if (items.cluster > 1)
@@ -114,20 +122,22 @@ struct Launch {
     const double work = slower(warpgroups * (model.step_work + (variant.widens() ? model.widening_work : 0) +
                                              (variant.scales_steps() ? model.scaling_per_token * variant.tile_m : 0)),
                                std::max(straddling(), model.load_per_row * (config.tile_n + token_rows)));
+    const double from_l2 =
+        all_tiles * steps * (model.l2_weight_cost * config.tile_n + token_rows) * kRowBytes / model.l2_mb_per_us / 1e6;
     const double epilogue = model.skinny_tile + model.skinny_tile_per_token * tokens;
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + model.epilogue_not_hidden * epilogue));
 
     double time = model.skinny_start +
-                  slower(busiest, memory() * model.skinny_memory_cost *
+                  slower(busiest, slower(memory() * model.skinny_memory_cost, from_l2) *
                                       (1 + model.unevenness * (together * tiles * multiprocessors / all_tiles - 1))) *
                       (fill > resident || overflows ? 1 + kSecondWave : 1);
     if (resident == 1) time += model.lone_start;
     if (items.cluster > 1) time += model.exchange + model.exchange_per_token * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident)
       time -= model.stagger_gain * -std::expm1(-steps / model.stagger_steps);
-    if (problem.constant_b) time -= model.early_weights_gain * std::clamp((resident - fill) / fill, 0.0, 1.0);
-    return time;
+    return time + model.skinny_per_block * config.blocks -
+           head_start(resident, model.skinny_head_start, model.skinny_whole_head_start);
   }
 
   /// Of the launch that quantises an fp32 output by groups, where the epilogue cannot.

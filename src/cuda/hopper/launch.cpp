@@ -107,9 +107,9 @@ int steps_in(const Params& params, float share) {
 void describe_release(Params& params) {
   const Problem& problem = params.problem;
   // Under a limit on the SMs, the next kernel would settle on those that were left free.
-  params.opening.releases_at_once = problem.overlap == 0 && !problem.limits_blocks();
-  params.release_step =
-      problem.overlap > 0 ? std::min(steps_in(params, problem.overlap), params.schedule.steps_each - 1) : -1;
+  const float overlap = problem.limits_blocks() ? -1 : problem.overlap;
+  params.opening.releases_at_once = overlap == 0;
+  params.release_step = overlap > 0 ? std::min(steps_in(params, overlap), params.schedule.steps_each - 1) : -1;
 }
 
 FirstBox first_box(const Params& params, bool weights, int index, int rank) {
@@ -170,8 +170,10 @@ void describe_output(Params& params, const Variant& variant) {
   const auto encode = [&](MapIndex map, Extent box) { encode_map(params, map, out, {problem.m, problem.n}, box); };
   encode(kOutMap, {kWarpRows, std::min(kChunk, kRowBytes / size)});
   if (params.shortcut != Shortcut::plain) return;
-  constexpr int kStepsForSingleStores = 16;  // one box at a time then still ends before the next tile does
-  params.stores_in_flight = ceil_div(kStepsForSingleStores, params.schedule.steps_each);
+  // With 16 steps, one box at a time still ends before the next tile does. A few short tiles give no such time.
+  const Schedule& schedule = params.schedule;
+  const bool has_time = schedule.steps_each >= (schedule.items > 2 * schedule.clusters ? 4 : 8);
+  params.stores_in_flight = has_time ? ceil_div(16, schedule.steps_each) : 0;
   if (const int rest = variant.tile_n % kChunk)
     encode(kNarrowOutMap, {.rows = kWarpRows, .cols = rest, .swizzled = false});
 }

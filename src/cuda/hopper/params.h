@@ -11,7 +11,7 @@ namespace gemm8::detail::hopper {
 
 constexpr int kChunk = 64;           // output columns that `wide`'s epilogue finishes at a time
 constexpr int kWarpRows = 16;        // of a wgmma's 64
-constexpr int kStagingBytes = 2048;  // a warp's 16 rows of 128 bytes; each warp has two
+constexpr int kStagingBytes = 2048;  // a box: a warp's 16 rows of 128 bytes
 constexpr int kOctet = 8;            // tokens that one block of a split finishes together
 
 constexpr int kExchangeBarriers = 4;
@@ -96,11 +96,11 @@ struct Params {
   Schedule schedule;
   FirstBox first_boxes[2][4];  // for each block of a pair: the tokens' two boxes, then the weights'
 
-  Source sources[2];  // the tokens, then the weights
-  int last_tile_row;  // from which the tokens take kLastTokenMap
-  int release_step;   // of a block's last tile, after which the next kernel may start; negative for none
-  int weight_rows;    // in a tile: twice its columns if gated
-  int stores_in_flight;
+  Source sources[2];     // the tokens, then the weights
+  int last_tile_row;     // from which the tokens take kLastTokenMap
+  int release_step;      // of a block's last tile, after which the next kernel may start; negative for none
+  int weight_rows;       // in a tile: twice its columns if gated
+  int stores_in_flight;  // of the producer that stores plain tiles; 0 leaves them all to the consumers
   bool stores_by_tma, fills_step_scales;
   Shortcut shortcut;
   BatchSteps batch_steps[kMaps];

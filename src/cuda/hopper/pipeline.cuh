@@ -105,4 +105,14 @@ struct Block {
   int first_stages;  // that the consumers load
 };
 
+/// A weight row of a tile: which projection it is in, and where. Rows past the edge repeat the last.
+struct WeightRow {
+  __device__ WeightRow(const Params& params, const Tile& tile, int index) {
+    const int columns = params.schedule.tile_n;
+    side = params.problem.gated() && index >= columns;
+    row = min(tile.col + index - side * columns, params.problem.n - 1);
+  }
+  int side, row;
+};
+
 }  // namespace gemm8::detail::hopper

@@ -42,7 +42,9 @@ struct Variant {
   GEMM8_INLINE constexpr int consumer_threads() const { return rows() / kWgmmaRows * kWarpgroup; }
   GEMM8_INLINE constexpr int threads() const { return consumer_threads() + kWarpgroup; }
   /// Whether a step is long enough for one warpgroup to add its sum while the other multiplies.
-  GEMM8_INLINE constexpr bool takes_turns() const { return !skinny() && tile_n > (scales_steps() ? 128 : 96); }
+  GEMM8_INLINE constexpr bool takes_turns() const {
+    return !skinny() && tile_n > (sum == Sum::block_scaled ? 128 : 96);
+  }
   /// Beyond 192 columns, a step's sum and the total do not both fit in registers, so a step comes in two parts.
   GEMM8_INLINE constexpr int part_columns() const { return columns() > 192 ? columns() / 2 : columns(); }
   /// Weight rows that share one of a step's scales. Tiles start on multiples of it, so it never straddles a block.

@@ -1,9 +1,9 @@
-// `wide`'s epilogue. Each warp finishes its own 16 rows, so warps never wait for each other, and hands them to TMA,
-// which drains them while the next tile's products run on stages that were loaded meanwhile.
+// `wide`'s epilogue. Each warp finishes its own 16 rows, so warps never wait for each other. Plain outputs take
+// wide_plain.cuh. The others pass through two boxes, which TMA drains in turn.
 //
-// It is one loop over chunks of 64 columns. A switch picks the chunk's registers and each option is a branch on the
+// That is one loop over chunks of 64 columns. A switch picks the chunk's registers and each option is a branch on the
 // whole chunk, so an option is compiled once whatever the tile's width. Two warps a scheduler cannot hide the latency
-// of those branches, so the commonest outputs get copies of the loop without them.
+// of those branches, so the commoner outputs get copies of the loop without them.
 #pragma once
 
 #include "cuda/amax.cuh"
@@ -36,7 +36,7 @@ class WideEpilogue {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     free_boxes();
     if (warp_ * kWarpRows < header.plain_rows) [[likely]]
-      return finish_plain<V>(block_, total, header_address, warp_, last);
+      return finish_plain<V>(block_, total, header_address, warp_, last || !params_.stores_in_flight);
 
     Patch patch{.header = header,
                 .vectors = header_address,
@@ -80,7 +80,7 @@ class WideEpilogue {
   __device__ __forceinline__ bool finish_while_opening(Loop& main_loop, float (&total)[kWidth / 2],
                                                        SharedAddress header) {
     const int plain_rows = __shfl_sync(~0U, ptx::shared_pointer<TileHeader>(header)->plain_rows, 0);
-    if (plain_rows <= (kWarps - 1) * kWarpRows) return false;
+    if (plain_rows <= (kWarps - 1) * kWarpRows || !params_.stores_in_flight) return false;
     free_boxes();
     with_plain_writer<V>(block_, header, warp_, [&](auto writer) {
       main_loop.open(total, [&]<int First, int End>() { writer.template stage<First, End>(total); });

@@ -114,7 +114,7 @@ __device__ __forceinline__ void store_chunk(const Block& block, ptx::Coordinates
                  {tile.col + chunk * kChunk, tile.row + warp * kWarpRows, tile.batch}, staging_box(block, warp, chunk));
 }
 
-/// A producer warp stores each tile but the block's last, since a store blocks its warp while TMA's queue is full. It
+/// A producer warp stores a tile that another follows, since a store blocks its warp while TMA's queue is full. It
 /// spreads them over the next tile's time, whose loads would otherwise queue behind them.
 template <class V>
 __device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates tile, int rows) {
@@ -132,11 +132,11 @@ __device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates 
   __syncwarp();
 }
 
-/// A consumer warp's whole plain epilogue. The kernel's end waits for the last tile's stores, so the warp starts them
-/// itself, and the first chunk's at once.
+/// A consumer warp's whole plain epilogue. If it `stores` the tile itself, as it does the block's last, something is
+/// waiting for that, so the first chunk leaves at once.
 template <class V, class Accumulator>
 __device__ __forceinline__ void finish_plain(const Block& block, const Accumulator (&total)[V::variant().tile_n / 2],
-                                             SharedAddress header_address, int warp, bool last) {
+                                             SharedAddress header_address, int warp, bool stores) {
   constexpr int kWidth = V::variant().tile_n, kFirstColumns = kWidth < kChunk ? kWidth : kChunk;
   const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
   const ptx::Coordinates tile{header.tile.col, header.tile.row, header.out_batch};
@@ -151,10 +151,10 @@ __device__ __forceinline__ void finish_plain(const Block& block, const Accumulat
   };
   with_plain_writer<V>(block, header_address, warp, [&](auto writer) {
     writer.template stage<0, kFirstColumns>(total);
-    if (last) send(0, 1);
+    if (stores) send(0, 1);
     writer.template stage<kFirstColumns, kWidth>(total);
   });
-  if (kWidth > kChunk && last) send(1, ceil_div(kWidth, kChunk));
+  if (kWidth > kChunk && stores) send(1, ceil_div(kWidth, kChunk));
 }
 
 }  // namespace gemm8::detail::hopper

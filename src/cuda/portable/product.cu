@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ J
   __shared__ float row_maxima[kTile];
   Packet<DType::fp32, kRun> parked[kTile * kGroup / kThreads / kRun];  // a group's runs, until its amax is known
   const bool by_groups = problem.out_group_scales.present;
-  if (problem.overlap == 0 && problem.max_blocks == INT32_MAX) ptx::let_next_kernel_start();
+  if (problem.overlap == 0 && !problem.limits_blocks()) ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
   for (std::int64_t index = blockIdx.x; index < job.strips(job.row_tiles()); index += gridDim.x) {

@@ -1,0 +1,106 @@
+// The producers of the tokens and the weights.
+#pragma once
+
+#include "cuda/hopper/opening.cuh"
+
+namespace gemm8::detail::hopper {
+
+/// A box's place for one tile.
+struct PlacedBox {
+  __device__ ptx::Coordinates at(int k) const { return at_k(start, k, row_major); }
+
+  const CUtensorMap& map;
+  ptx::Coordinates start;
+  int offset;
+  bool row_major;
+};
+
+/// One operand's loads for one tile.
+template <class V>
+struct Feed {
+  __device__ Feed(const Block& block, const Tile& tile, bool weights)
+      : source(block.params.sources[weights]),
+        last(!weights && tile.row >= block.params.last_tile_row),
+        multicast(!V::variant().skinny() && source.multicast),
+        both(source.boxes == 2 && !multicast),
+        bytes(last ? block.params.last_tile_bytes : source.bytes),
+        policy(source.read_once ? ptx::kEvictFirst : ptx::kEvictNormal),
+        first(place(block.params, tile, weights, multicast ? block.rank : 0)),
+        second(place(block.params, tile, weights, 1)) {}
+
+  /// Calls `use(load)` with the one `load(stage, k, barrier)` that fits, so that a loop in it has no choice to make.
+  template <class Use>
+  __device__ __forceinline__ void with_loader(Use&& use) const {
+    const auto load = [&](const PlacedBox& box, SharedAddress stage, int k, SharedAddress barrier) {
+      ptx::load_box(stage + box.offset, box.map, box.at(k), barrier, policy);
+    };
+    if (multicast)
+      use([&](SharedAddress stage, int k, SharedAddress barrier) {
+        ptx::load_box_to_pair(stage + first.offset, first.map, first.at(k), barrier, policy);
+      });
+    else if (both)
+      use([&](auto... where) { load(first, where...), load(second, where...); });
+    else
+      use([&](auto... where) { load(first, where...); });
+  }
+
+  const Source& source;
+  bool last, multicast, both;
+  int bytes;
+  std::uint64_t policy;
+  PlacedBox first, second;
+
+ private:
+  __device__ PlacedBox place(const Params& params, const Tile& tile, bool weights, int index) const {
+    const Box& box = source.box[index];
+    const MapIndex map = last ? kLastTokenMap : box.map;
+    return {params.maps[map],
+            {box.col, box.row + (weights ? tile.col : min(tile.row, params.last_tile_row)),
+             tile.batch ? params.problem.batch.offset(tile.batch, params.batch_steps[map]) : 0},
+            box.offset,
+            V::variant().row_major && weights};
+  }
+};
+
+/// One warp streams the weights, and another the tokens. A narrow tile's step lasts only some 200 cycles, so the loop
+/// is kept free of choices, and the whole warp runs it, which keeps it in the uniform registers that TMA reads.
+template <class V, bool Weights>
+__device__ __forceinline__ void load_operand(const Block& block) {
+  constexpr int kStepK = V::variant().step_k();
+  const Params& params = block.params;
+  const int first_k = block.first_step * kStepK, end_k = first_k + block.steps * kStepK;
+  Ring ring = block.stage_ring();
+  ring.skip(block.first_stages);
+
+  block.for_each_item([&](unsigned item) {
+    const Feed<V> feed(block, params.schedule.tile(item, block.rank), Weights);
+    int k = first_k;
+    if (item == blockIdx.y) {
+      k += block.first_stages * kStepK;
+      if (!feed.source.constant) {
+        ptx::wait_for_previous_kernel();
+        // If all blocks filled their rings at once, a late block's first load would wait at the end of a long queue.
+        if (params.opening.paces && block.first_stages > 0) block.stage_ring().wait_until_full();
+      }
+    }
+    const bool releases = !Weights && params.release_step >= 0 && block.is_last(item);
+    const int release_k = releases ? max(k, first_k + params.release_step * kStepK) : -1;
+    if (releases && k == end_k) ptx::let_next_kernel_start();
+    feed.with_loader([&](auto load) {
+#pragma unroll 1
+      for (; k < end_k; k += kStepK, ring.advance()) {
+        ring.wait_until_empty();
+        if (ptx::elect_one()) {
+          ptx::arrive_expecting(ring.full(), feed.bytes);
+          load(block.stage(ring.slot()), k, ring.full());
+        }
+        if (!Weights && k == release_k) ptx::let_next_kernel_start();
+      }
+    });
+  });
+  // A block must outlive its partner's arrivals on its barriers.
+  if (Weights && !V::variant().skinny() && block.paired())
+    for (int i = 0; i < params.shared.stages; ++i, ring.advance()) ring.wait_until_empty();
+}
+
+}  // namespace gemm8::detail::hopper

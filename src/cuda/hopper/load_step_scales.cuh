@@ -1,0 +1,100 @@
+// The producer of scales that vary along K.
+#pragma once
+
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
+
+namespace gemm8::detail::hopper {
+
+/// Where a step's scales lie within its slot, in floats.
+template <class V>
+struct StepScales {
+  static constexpr int kGranule = V::variant().scale_granule();
+  static constexpr int kTokens = V::variant().tile_m, kWeights = V::variant().tile_n / kGranule;
+  static constexpr int kFirstToken = V::variant().skinny() ? kWeights : 0;
+  static constexpr int kFirstWeight = V::variant().skinny() ? 0 : kTokens;
+};
+
+/// Scales that are numbers are written once, by the consumers.
+template <class V>
+__device__ __forceinline__ void fill_constant_step_scales(const Block& block) {
+  using Scales = StepScales<V>;
+  const Problem& problem = block.params.problem;
+  const auto fill = [&](const ScaleGrid& scale, int index) {
+    if (scale.present) return;
+    for (int slot = 0; slot < block.params.shared.stages; ++slot)
+      ptx::shared_pointer<float>(block.step_scales(slot))[index] = scale.value;
+  };
+  if (threadIdx.x < Scales::kTokens) fill(problem.scale_a, Scales::kFirstToken + threadIdx.x);
+  if (threadIdx.x < Scales::kWeights)
+    fill(problem.weights[WeightRow(block.params, {}, threadIdx.x * Scales::kGranule).side].scale,
+         Scales::kFirstWeight + threadIdx.x);
+}
+
+/// One row's scales along K. By default there is nothing to load.
+struct ScaleStream {
+  ScaleStream() = default;
+  __device__ ScaleStream(const ScaleGrid& scale, const Batch& batch, int batch_index, int row, int first_group)
+      : next(scale.row(batch, batch_index, row) + first_group * scale.col_stride),
+        stride(scale.col_stride),
+        live(scale.present) {}
+
+  __device__ void copy(SharedAddress to) const {
+    if (live) ptx::copy_word_async(to, next);
+  }
+
+  const float* next = nullptr;
+  std::int64_t stride = 0;
+  bool live = false;
+};
+
+/// Word by word, so that any strides will do and no grid is ever copied.
+template <class V>
+__device__ __forceinline__ void load_step_scales(const Block& block) {
+  using Scales = StepScales<V>;
+  constexpr int kTokenLoads = ceil_div(Scales::kTokens, 32), kWeightLoads = ceil_div(Scales::kWeights, 32);
+  constexpr int kStepsPerGroup = kGroup / V::variant().step_k();
+  const Params& params = block.params;
+  const Problem& problem = params.problem;
+  const int lane = lane_index();
+  Ring ring = block.stage_ring();
+
+  block.for_each_item([&](unsigned item) {
+    const Tile tile = params.schedule.tile(item, block.rank);
+    const int first_group = block.first_step / kStepsPerGroup;
+    ScaleStream tokens[kTokenLoads], weights[kWeightLoads];
+#pragma unroll
+    for (int i = 0; i < kTokenLoads; ++i) {
+      const int index = 32 * i + lane;
+      if (index < Scales::kTokens && tile.row + index < tile.end)
+        tokens[i] = ScaleStream(problem.scale_a, problem.batch, tile.batch, tile.row + index, first_group);
+    }
+#pragma unroll
+    for (int i = 0; i < kWeightLoads; ++i) {
+      const int index = (32 * i + lane) * Scales::kGranule;
+      const WeightRow at(params, tile, index);
+      if (index < params.weight_rows)
+        weights[i] = ScaleStream(problem.weights[at.side].scale, problem.batch, tile.batch, at.row, first_group);
+      if (weights[i].live) ptx::prefetch_to_l2(weights[i].next);
+    }
+    const std::int64_t token_stride = problem.scale_a.col_stride;
+    ptx::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int step = block.first_step; step < block.first_step + block.steps; ring.advance()) {
+      const SharedAddress to = block.step_scales(ring.slot()) + 4 * lane;
+      ring.wait_until_empty();
+#pragma unroll
+      for (int i = 0; i < kTokenLoads; ++i) tokens[i].copy(to + 4 * (Scales::kFirstToken + 32 * i));
+#pragma unroll
+      for (int i = 0; i < kWeightLoads; ++i) weights[i].copy(to + 4 * (Scales::kFirstWeight + 32 * i));
+      ptx::arrive_after_copies(ring.full());
+      if (++step % kStepsPerGroup != 0) continue;
+#pragma unroll
+      for (ScaleStream& stream : tokens) stream.next += token_stride;
+#pragma unroll
+      for (ScaleStream& stream : weights) stream.next += stream.stride;
+    }
+  });
+}
+
+}  // namespace gemm8::detail::hopper
