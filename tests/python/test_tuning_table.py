@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,13 @@ def table(device, tuning_folder):
     return Table(device)
 
 
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
 def tune_two_products(device):
     with gemm8.autotune():
         for k in (32, 48):
@@ -53,7 +61,7 @@ def tune_two_products(device):
 
 def test_a_missing_folder_is_made_with_no_warning(device, tuning_folder, monkeypatch):
     monkeypatch.setenv("GEMM8_TUNING_DIR", str(tuning_folder / "two" / "modèles deep"))
-    with warnings.catch_warnings(action="error"):
+    with no_warning():
         tune_two_products(device)
     (path,) = tuning_folder.glob("*/*/*")
     assert [entry["k"] for entry in json.loads(path.read_bytes())["entries"]] == [32, 48]
@@ -73,7 +81,7 @@ def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
 
 def test_version_1_opens(table):
     sample = json.loads((FIXTURES / "tuning-table-1.json").read_bytes())
-    with warnings.catch_warnings(action="error"):
+    with no_warning():
         plan = table.plan_with(sample | {"device": table.document["device"]})
     assert all(_core.is_tuned(_inspect.cuda_index(table.device), entry) for entry in sample["entries"])
     assert table.device.type == "cuda" or (plan.startswith("cpu_portable") and "tuned" in plan)
@@ -109,7 +117,7 @@ UNUSABLE = {
 
 @pytest.mark.parametrize("kind", UNUSABLE)
 def test_an_unusable_table_warns_once_and_is_kept(table, kind):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(RuntimeWarning) as caught:
         assert table.plan_with(UNUSABLE[kind](table.document)) == table.default
         contents = table.path.read_bytes()
         tune_two_products(table.device)
@@ -126,7 +134,7 @@ def test_an_unwritable_folder_warns_once(device, tuning_folder, kind):
         tuning_folder.mkdir(mode=0o555)
         if os.access(tuning_folder, os.W_OK):
             pytest.skip("this user may write anywhere")
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(RuntimeWarning) as caught:
         tune_two_products(device)
     assert [str(tuning_folder) in str(each.message) for each in caught] == [True]
 
@@ -136,7 +144,7 @@ def test_a_read_only_table_warns_once_and_is_kept(table):
     table.plan_with(table.document | {"entries": []})
     path.chmod(0o444)
     before = path.read_bytes()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(RuntimeWarning) as caught:
         tune_two_products(table.device)
     assert [str(path) in str(each.message) for each in caught] == [True]
     assert path.read_bytes() == before
@@ -169,7 +177,7 @@ def test_a_wild_grid_becomes_the_nearest_legal_one(table, blocks):
 
 def test_the_switch_ignores_every_table(table, monkeypatch):
     monkeypatch.setenv("GEMM8_IGNORE_TUNING", "1")
-    with warnings.catch_warnings(action="error"):
+    with no_warning():
         assert table.plan_with(table.document) == table.plan_with(b"damaged") == table.default
     assert case_of(*table.operands) is None
 
@@ -206,6 +214,6 @@ def test_16_processes_tune_at_once_and_one_is_killed_while_it_writes(tuning_fold
     assert [path.stat().st_size for path in tuning_folder.glob("*.tmp")] == [100]
     entries = json.loads(Path(_core.tuning_path(None)).read_bytes())["entries"]
     assert len(entries) >= 4  # With no lock, a writer may lose a race, but the last one's entries are all there.
-    with warnings.catch_warnings(action="error"):
+    with no_warning():
         assert all(_core.is_tuned(None, entry) for entry in entries)
         tune_two_products(torch.device("cpu"))
