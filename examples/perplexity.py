@@ -1,28 +1,28 @@
-"""A language model's perplexity on Python's own documentation, as it comes and after gemm8.convert.
+"""A language model's perplexity on English prose, as it comes and after gemm8.convert.
 
-python examples/perplexity.py openai-community/gpt2 --tokens 8192
+python examples/perplexity.py openai-community/gpt2
 """
 
 import argparse
 import copy
 import math
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gemm8
 
+# Chapters I and II of Lewis Carroll's Alice's Adventures in Wonderland (1865, public domain), from the Canterbury
+# corpus, with plain quotes and a paragraph to a line. Any edit changes the figures in docs/models.md.
+TEXT = Path(__file__).with_name("alice.txt")
 WINDOW = 512
 
 
 def windows(name, tokens):
-    """Evenly spread over the text."""
-    ids = torch.tensor(
-        AutoTokenizer.from_pretrained(name)("\n".join(dict.fromkeys(topics.values())), verbose=False).input_ids
-    )
-    every = ids.unfold(0, WINDOW, WINDOW)
-    return every[torch.linspace(0, len(every) - 1, math.ceil(tokens / WINDOW)).long()].split(1)
+    """From the start of the text, for as far as it goes."""
+    ids = AutoTokenizer.from_pretrained(name)(TEXT.read_text(encoding="utf-8"), verbose=False).input_ids
+    return torch.tensor(ids).unfold(0, WINDOW, WINDOW)[: math.ceil(tokens / WINDOW)].split(1)
 
 
 @torch.no_grad()
@@ -34,7 +34,7 @@ def perplexity(model, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
-    parser.add_argument("--tokens", type=int, default=8192, help="how many to score (default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=4096, help="how many to score (default: %(default)s)")
     args = parser.parse_args()
 
     batches = windows(args.model, args.tokens)

@@ -21,7 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "perplexity.py"
 def test_perplexity_stays_within_3_percent(device, name):
     needs(name)
     example = runpy.run_path(EXAMPLE)
-    batches = example["windows"](name, 1024)
+    batches = example["windows"](name, 4096)  # One window alone moves by as much as the tolerance.
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     baseline = example["perplexity"](original, batches)
     for scaling in ("row", "block"):
