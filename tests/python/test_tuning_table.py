@@ -117,7 +117,7 @@ UNUSABLE = {
 
 @pytest.mark.parametrize("kind", UNUSABLE)
 def test_an_unusable_table_warns_once_and_is_kept(table, kind):
-    with pytest.warns(RuntimeWarning) as caught:
+    with pytest.warns(RuntimeWarning) as caught:  # noqa: PT031 (one warning across all the steps)
         assert table.plan_with(UNUSABLE[kind](table.document)) == table.default
         contents = table.path.read_bytes()
         tune_two_products(table.device)
