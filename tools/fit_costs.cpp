@@ -69,14 +69,13 @@ Problem problem_of(const Row& row) {
 }
 
 /// By their shapes. Other kernels' rows, and plans that did not run, are left out.
-void add_trials(const std::vector<Row>& rows, std::map<std::string, Shape>& shapes) {
+void add_trials(const std::string& path, std::map<std::string, Shape>& shapes) {
   const std::regex kernel(R"((wide|skinny)_\w+?_(\d+)x(\d+)(_chained|_block|_group)?)");
-  for (const Row& row : rows) {
-    std::smatch name;
+  for (const Row& row : read_rows(path)) { std::smatch name;
     if (!std::regex_match(row.at("kernel"), name, kernel) || row.at("measured_us").empty()) continue;
     const auto number = [&](const char* column) { return std::stoi(row.at(column)); };
-    std::string key;
-    for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
+    std::string key = path + ' ';  // times from different runs do not compare
+ for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
     Shape& shape = shapes.try_emplace(key, problem_of(row)).first->second;
     const Sum sum = name[4] == "_chained" ? Sum::chained
                     : name[4] == "_block" ? Sum::block_scaled
@@ -112,7 +111,7 @@ Score score(const Shape& shape, const CostModel& model) {
 
 /// A random search, since wrong picks have no gradient. They count only once the errors are small.
 Constants fit(const std::map<std::string, Shape>& shapes) {
-  constexpr int kTries = 20000;
+  constexpr int kTries = 12000;
   constexpr double kInertia = 0.01;  // keeps the constants that the data say little about
   const auto start = std::bit_cast<Constants>(CostModel{});
   Constants best = start;
@@ -170,7 +169,7 @@ int main(int count, char** arguments) try {
   using namespace gemm8::detail::hopper;
   if (count < 3) throw std::runtime_error("give the cost model's header, then the sweep's CSV files");
   std::map<std::string, Shape> shapes;
-  for (int i = 2; i < count; ++i) add_trials(read_rows(arguments[i]), shapes);
+  for (int i = 2; i < count; ++i) add_trials(arguments[i], shapes);
   const Constants constants = fit(shapes);
   report(shapes, std::bit_cast<CostModel>(constants));
   rewrite(arguments[1], constants);

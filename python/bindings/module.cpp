@@ -12,6 +12,7 @@ void raise(const char* function, const Error& error) {
 
 NB_MODULE(_core, module) {
   using namespace gemm8::python;
+  nb::set_leak_warnings(false);  // PyTorch's operator registry holds the functions until the process has ended
   pytorch::load();
   module.attr("version") = gemm8::version();
   nb::enum_<Route>(module, "Route")

@@ -45,7 +45,7 @@ def check_cases(cases, device):
 def test_without_the_setting_the_bits_differ(device, tokens):
     """Without this, the other tests could pass for want of any rounding."""
     with gemm8.configure(batch_invariant=False), pytest.raises(AssertionError, match="in a batch of"):
-        check_cases([Case(tokens, 64, 8192)], device)  # few enough tiles for a GPU to split K
+        check_cases([Case(tokens, N, 4 * K, (BF16, BF16))], device)  # FP8's short sums mostly add up exactly
 
 
 @pytest.mark.parametrize("types", OPERAND_PAIRS, ids=name_of)

@@ -72,9 +72,9 @@ struct Launch {
 
   /// What the next kernel gains, if it is like this one, from the blocks that can set themselves up beside this one's.
   double head_start(int resident, double some, double all) const {
-    const double share = std::clamp(resident * multiprocessors / config.blocks - 1, 0.0, 1.0);
+    const double grids = resident * multiprocessors / config.blocks, share = std::clamp(grids - 1, 0.0, 1.0);
     const double early_megabytes = 1e-6 * config.blocks * config.stages * config.tile_n * kRowBytes;
-    return some * share + (share == 1 ? all : 0) +
+    return some * std::log2(std::clamp(grids, 1.0, 16.0)) + (share == 1 ? all : 0) +
            (problem.constant_b ? model.early_weights_per_mb * early_megabytes * (share + model.late_blocks_share) : 0);
   }
 
@@ -89,15 +89,18 @@ struct Launch {
     const double rows_from_l2 = width * (config.share == Share::weights ? 0.5 : 1) +
                                 token_rows * (config.share == Share::tokens ? 0.5 : 1) *
                                     (items.along_m * items.down > 1 ? 1 : model.common_tokens_cost);
-    const double loads = slower(std::max(straddling(), model.wide_load_per_row * (width + token_rows)),
-                                model.wide_load_latency / (config.stages - 1));
+    const double loads = slower(
+        std::max(straddling(), model.wide_load_per_row * (width + token_rows)),
+        (model.wide_load_latency + (config.share == Share::nothing ? 0 : model.pair_latency)) / (config.stages - 1));
     // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
     const double crowding = items.cluster > 1 && busy > 0.5 ? 1 : busy;
-    const double step = std::max(slower(math, loads), model.wide_l2_per_row * rows_from_l2 * crowding);
+    const double from_l2 = model.wide_l2_per_row * rows_from_l2 * crowding;
+    const double step = std::max(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
     const double work = tiles * steps * step + (tiles - 1) * (model.wide_tile + model.wide_tile_per_column * width);
 
     double time = model.wide_start + slower(work, memory()) + model.drain_per_column * width * tokens / variant.tile_m -
                   head_start(1, model.wide_head_start, model.wide_whole_head_start);
+    if (tokens <= kWarpRows) time += model.few_tokens;
     if (config.splits > 1)
       time += model.split_start + model.split_per_column * width * std::log2(config.splits);
     else if (items.cluster > 1)
@@ -136,6 +139,7 @@ struct Launch {
     if (items.cluster > 1) time += model.exchange + model.exchange_per_token * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident)
       time -= model.stagger_gain * -std::expm1(-steps / model.stagger_steps);
+    time += model.narrow_rows * (variant.tile_n - config.tile_n) / kWgmmaRows;
     return time + model.skinny_per_block * config.blocks -
            head_start(resident, model.skinny_head_start, model.skinny_whole_head_start);
   }

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kSwizzleRows = 8;  // a box starts on a multiple of these
 constexpr int kBarrierPairBytes = 16;
+constexpr int kFirstBarrierBytes =
+    round_up(8 * (kExchangeBarriers + 1), 16);  // the exchange's, and a word that nothing reads
 
 int steps_of(const Variant& variant, const Problem& problem) { return ceil_div(problem.k, variant.step_k()); }
 
@@ -77,6 +79,7 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   take(sizeof(TileHeader));
   if (!variant.scales_steps()) layout.token_scales = take(token_scales), layout.weight_scales = take(weight_vector);
   if (problem.weights[0].bias.present || problem.weights[1].bias.present) layout.bias = take(weight_vector);
+  if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
   layout.header_bytes = std::exchange(end, 0);
 
   layout.stages = config.stages;
@@ -112,12 +115,12 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     layout.step_scales = take(layout.stages * layout.step_scales_bytes);
   }
   // A second header lets a short tile's reads overlap the tile before, where there is room.
-  constexpr int kRestBytes = 4 * kChunk + 10 * kBarrierPairBytes;
-  layout.header_slots = one_tile_each || end + 2 * layout.header_bytes + kRestBytes > kSharedBytesLimit ? 1 : 2;
+  const auto barrier_bytes = [&](int headers) {
+    return kFirstBarrierBytes + (layout.stages + headers) * kBarrierPairBytes;
+  };
+  layout.header_slots = one_tile_each || end + 2 * layout.header_bytes + barrier_bytes(2) > kSharedBytesLimit ? 1 : 2;
   layout.headers = take(layout.header_slots * layout.header_bytes);
-  if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
-  layout.barriers = take((3 + layout.stages + layout.header_slots) * kBarrierPairBytes) + 3 * kBarrierPairBytes;
-
+  layout.barriers = take(barrier_bytes(layout.header_slots)) + kFirstBarrierBytes;
   layout.bytes = std::max(end, read_by_wgmma);
   return layout;
 }

@@ -229,6 +229,8 @@ class MainLoop {
   __device__ __forceinline__ void promote_in_runs(Accumulators& total) {
     int left = block_.steps;
 #pragma unroll 1
+    for (; !kSkinny && left >= 8; left -= 8) promote_run<8>(total);
+#pragma unroll 1
     for (; left >= 4; left -= 4) promote_run<4>(total);
 #pragma unroll 1
     for (; left > 0; --left) promote_run<1>(total);

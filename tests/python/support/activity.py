@@ -13,7 +13,7 @@ def doing(description):
     try:
         yield
     except BaseException as error:
-        error.add_note(str(description))
+        error.__notes__ = [*getattr(error, "__notes__", []), str(description)]  # Python 3.10 has no add_note
         raise
     finally:
         _descriptions.pop()
