@@ -71,11 +71,12 @@ Problem problem_of(const Row& row) {
 /// By their shapes. Other kernels' rows, and plans that did not run, are left out.
 void add_trials(const std::string& path, std::map<std::string, Shape>& shapes) {
   const std::regex kernel(R"((wide|skinny)_\w+?_(\d+)x(\d+)(_chained|_block|_group)?)");
-  for (const Row& row : read_rows(path)) { std::smatch name;
+  for (const Row& row : read_rows(path)) {
+    std::smatch name;
     if (!std::regex_match(row.at("kernel"), name, kernel) || row.at("measured_us").empty()) continue;
     const auto number = [&](const char* column) { return std::stoi(row.at(column)); };
     std::string key = path + ' ';  // times from different runs do not compare
- for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
+    for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
     Shape& shape = shapes.try_emplace(key, problem_of(row)).first->second;
     const Sum sum = name[4] == "_chained" ? Sum::chained
                     : name[4] == "_block" ? Sum::block_scaled
@@ -109,31 +110,30 @@ Score score(const Shape& shape, const CostModel& model) {
   return {picked / best, std::sqrt(squares / weights - 0.9 * (sum / weights) * (sum / weights))};
 }
 
-/// A random search, since wrong picks have no gradient. They count only once the errors are small.
+/// A random search, since wrong picks have no gradient.
 Constants fit(const std::map<std::string, Shape>& shapes) {
-  constexpr int kTries = 12000;
+  constexpr int kTries = 30000;
   constexpr double kInertia = 0.01;  // keeps the constants that the data say little about
   const auto start = std::bit_cast<Constants>(CostModel{});
   Constants best = start;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed,cert-msc51-cpp): the same data give the same fit
   std::normal_distribution normal;
-  for (const double pick_weight : {0.0, 1.0}) {
-    const auto objective = [&](const Constants& constants) {
-      double total = 0;
-      for (std::size_t i = 0; i < start.size(); ++i) total += kInertia * std::pow(std::log(constants[i] / start[i]), 2);
-      for (const auto& [key, shape] : shapes) {
-        const auto [loss, error] = score(shape, std::bit_cast<CostModel>(constants));
-        total += error + pick_weight * (loss - 1) * (1 + 25 * (loss - 1));
-      }
-      return total;
-    };
-    double least = objective(best);
-    for (int i = 0; i < kTries; ++i) {
-      Constants next = best;
-      const double step = i % 2 ? 0.3 : 0.05;
-      for (int change = 0; change <= i % 3; ++change) next[random() % next.size()] *= std::exp(step * normal(random));
-      if (const double value = objective(next); value < least) least = value, best = next;
+
+  const auto objective = [&](const Constants& constants) {
+    double total = 0;
+    for (std::size_t i = 0; i < start.size(); ++i) total += kInertia * std::pow(std::log(constants[i] / start[i]), 2);
+    for (const auto& [key, shape] : shapes) {
+      const auto [loss, error] = score(shape, std::bit_cast<CostModel>(constants));
+      total += error + (loss - 1) * (1 + 25 * (loss - 1));
     }
+    return total;
+  };
+  double least = objective(best);
+  for (int i = 0; i < kTries; ++i) {
+    Constants next = best;
+    const double step = i % 2 ? 0.3 : 0.05;
+    for (int change = 0; change <= i % 3; ++change) next[random() % next.size()] *= std::exp(step * normal(random));
+    if (const double value = objective(next); value < least) least = value, best = next;
   }
   return best;
 }
