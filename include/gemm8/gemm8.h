@@ -79,7 +79,7 @@ struct RmsNorm {
   View weight{};  ///< [K]
   float eps = 1e-6F;
   std::optional<MutableView> residual{};  ///< If set, residual += x, and the norm is that of the stored sum.
-  bool batch_invariant = false;  ///< Sums a row in the same order however many rows there are.
+  bool batch_invariant = false;           ///< Sums a row in the same order however many rows there are.
 };
 
 /// out = round(x / scale), to nearest even and saturating, with K as the last axis.

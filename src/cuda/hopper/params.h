@@ -9,12 +9,11 @@
 
 namespace gemm8::detail::hopper {
 
-constexpr int kChunk = 64;           // output columns that `wide`'s epilogue finishes at a time
-constexpr int kWarpRows = 16;        // of a wgmma's 64
-constexpr int kStagingBytes = 2048;  // a box: a warp's 16 rows of 128 bytes
-constexpr int kOctet = 8;            // tokens that one block of a split finishes together
-
-constexpr int kExchangeBarriers = 4;
+constexpr int kChunk = 64;            // output columns that `wide`'s epilogue finishes at a time
+constexpr int kWarpRows = 16;         // of a wgmma's 64
+constexpr int kStagingBytes = 2048;   // a box: a warp's 16 rows of 128 bytes
+constexpr int kOctet = 8;             // tokens that one block of a split finishes together
+constexpr int kExchangeBarriers = 4;  // one for each of the warps that a block of `wide`'s split owns
 
 /// Words between tokens in `skinny`'s staged sums. The padding spreads a fragment's stores over all banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }

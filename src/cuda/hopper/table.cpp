@@ -62,7 +62,8 @@ class HopperKernel final : public Kernel {
 
   std::string arithmetic() const override {
     const Variant& variant = entry_.variant;
-    return text(variant.skinny() ? "skinny" : "wide", kSumNames[static_cast<int>(std::min(variant.sum, Sum::block_scaled))]);
+    return text(variant.skinny() ? "skinny" : "wide",
+                kSumNames[static_cast<int>(std::min(variant.sum, Sum::block_scaled))]);
   }
 
   std::size_t scratch_bytes(const Problem& problem) const override {

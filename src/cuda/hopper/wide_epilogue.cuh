@@ -16,7 +16,7 @@ namespace gemm8::detail::hopper {
 
 template <class V>
 class WideEpilogue {
-  static constexpr int kWidth = V::variant().tile_n, kChunks = ceil_div(kWidth, kChunk);
+  static constexpr int kWidth = V::variant().tile_n;
   static constexpr int kValues = (kWidth < kChunk ? kWidth : kChunk) / 2;
   static constexpr bool kQuantizesGroups = kWidth % kGroup == 0, kScales = !V::variant().scales_steps();
   static constexpr bool kHasActivatedShortcuts = kWidth >= 2 * kChunk;
