@@ -8,13 +8,13 @@ import torch as _torch  # noqa: F401 - first, so that the library shares its Ope
 from gemm8 import nn
 from gemm8._core import version as __version__
 from gemm8._error import Error
-from gemm8._experts import grouped_mm, moe
-from gemm8._layers import linear, mlp
-from gemm8._matmul import explain, scaled_mm
 from gemm8._models.convert import convert
 from gemm8._models.load import from_pretrained
-from gemm8._quantize import Quantized, dequantize, quantize, rms_norm_quantize
-from gemm8._settings import configure
+from gemm8._ops.experts import grouped_mm, moe
+from gemm8._ops.layers import linear, mlp
+from gemm8._ops.matmul import explain, scaled_mm
+from gemm8._ops.quantize import Quantized, dequantize, quantize, rms_norm_quantize
+from gemm8._ops.settings import configure
 from gemm8._tuning import autotune
 
 __all__ = [

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from gemm8 import Error, __version__, _demo, _inspect
+from gemm8 import Error, __version__, _demo
 from gemm8._bench import command as bench_command
+from gemm8._ops import planner
 from gemm8._tuning import command as tune_command
 
 
@@ -61,7 +62,7 @@ def _info(_: argparse.Namespace) -> int:
         "Python": platform.python_version(),
         "PyTorch": f"{torch.__version__}, {built_for}, {torch.get_num_threads()} threads",
     }
-    for backend in _inspect.backends():
+    for backend in planner.backends():
         rows[backend.name] = backend.detail if backend.available else f"not available: {backend.detail}"
     for name, value in rows.items():
         print(f"{name:<10}{value}")

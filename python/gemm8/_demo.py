@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gemm8 import Error, _inspect, explain, linear, quantize
-from gemm8._bench import timing
+from gemm8 import Error, explain, linear, quantize
 from gemm8._checkpoint import Layer, find_layers
+from gemm8._ops import planner
+from gemm8._timing import timing
 
 _GPT2 = "openai-community/gpt2"
 _TOKENS = {"cpu": (1, 16, 128), "cuda": (1, 16, 256, 4096)}
@@ -26,7 +27,7 @@ def run(model: Path | None) -> int:
         by_shape.setdefault(layer.shape, []).append(layer)
 
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    backend = next(each for each in _inspect.backends() if each.name in (str(device), device.type))
+    backend = next(each for each in planner.backends() if each.name in (str(device), device.type))
     if not backend.available:
         raise Error(
             f"PyTorch has a GPU that gemm8 cannot use: {backend.detail}. Set CUDA_VISIBLE_DEVICES= for the CPU."
@@ -71,7 +72,7 @@ def _measure(original: Tensor) -> Iterator[str]:
         errors = [f"{((call(0).double() - exact).norm() / exact.norm()).item():.2%}" for call in calls.values()]
         times = timing.compare(calls, device, copies=copies, rounds=_ROUNDS[device.type])
         plan = explain(quantize(x), narrow[0].mT)
-        kernel = max((name for name in _inspect.kernel_names(device) if name in plan), key=len)
+        kernel = max((name for name in planner.kernel_names(device) if name in plan), key=len)
         speed_up = f"{times['bf16'] / times['fp8']:.2f}x"
         return _COLUMNS.format(tokens, *errors, f"{times['bf16']:.1f}", f"{times['fp8']:.1f}", speed_up, kernel)
 

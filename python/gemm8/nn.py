@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gemm8._error import Error
-from gemm8._layers import InputScaling
 from gemm8._models import promise, scheme
 from gemm8._models.frozen import Frozen
 from gemm8._models.projections import Projections
 from gemm8._models.real_weight import READ_ONLY, RealWeight
-from gemm8._operands import default_dtype
-from gemm8._quantize import Quantized, Scaling, dequantize
+from gemm8._ops.layers import InputScaling
+from gemm8._ops.operands import default_dtype
+from gemm8._ops.quantize import Quantized, Scaling, dequantize
 
 __all__ = ["Linear"]
 

@@ -5,7 +5,8 @@ import tempfile
 import pytest
 import torch
 
-from gemm8 import _core, _inspect
+from gemm8 import _core
+from gemm8._ops import planner
 from support import activity
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -25,7 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes seconds, so it starts first")
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # a test's own stderr is lost when its process ends
     _keep_off_the_users_tuning_table(config)
-    _inspect.restrict_kernels(config.getoption("--kernels"))
+    planner.restrict_kernels(config.getoption("--kernels"))
     if hasattr(config, "workerinput"):
         # OpenMP's threads spin while they wait, which is ruinous when there are more of them than cores.
         torch.set_num_threads(max(1, torch.get_num_threads() // config.workerinput["workercount"]))
@@ -82,7 +83,7 @@ def _ready(request):
 def kernel_prefix(request, device):
     """The limit that --kernels puts on this device."""
     prefix = request.config.getoption("--kernels")
-    return prefix if any(name.startswith(prefix) for name in _inspect.kernel_names(device)) else ""
+    return prefix if any(name.startswith(prefix) for name in planner.kernel_names(device)) else ""
 
 
 @pytest.fixture

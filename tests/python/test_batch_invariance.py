@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from gemm8.compat import flashrt
 from support import draw
 from support.activity import check_each, doing
@@ -260,7 +260,7 @@ def test_a_tuned_plan_is_not_used(device, tuning_folder):
     operands = ones(16, 512, 256, device)
     wanted = gemm8.explain(*operands)
     with gemm8.configure(batch_invariant=False):
-        if len(_inspect.candidates(*operands)) < 2:
+        if len(planner.candidates(*operands)) < 2:
             pytest.skip("needs two plans")
         enter_runner_up(*operands)
     assert gemm8.explain(*operands) == wanted

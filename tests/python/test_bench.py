@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _core, _inspect
-from gemm8._bench import command, data, products, sweep, timing, torch_fp8
+from gemm8 import _core
+from gemm8._bench import command, products, sweep, torch_fp8
 from gemm8._bench.contest import Result, Times
 from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
@@ -28,6 +28,8 @@ from gemm8._bench.reference import real
 from gemm8._bench.report import Report
 from gemm8._bench.suites import SUITES, Table
 from gemm8._bench.training import TrainingCase
+from gemm8._ops import planner
+from gemm8._timing import data, timing
 from support import tuning
 
 CPU = torch.device("cpu")
@@ -302,7 +304,7 @@ class TestSuites:
     def test_a_tuned_plan_has_a_column_of_its_own(self, capsys, monkeypatch, device):
         operands = SUITES["large"][0].cases[0].product.operands(device)
         default, other = operands.default_plan().config, tuning.enter_runner_up(operands.a, operands.weights[0])
-        table = Path(_core.tuning_path(_inspect.cuda_index(device)))
+        table = Path(_core.tuning_path(planner.cuda_index(device)))
         stored, multiply, plans = table.read_bytes(), gemm8.scaled_mm, set()
 
         def watched(*arguments, **options):
@@ -382,8 +384,8 @@ class TestSweep:
     @pytest.fixture
     def two_stages_allowed(self, monkeypatch):
         """The CPU's kernels have no settings. This makes them accept, and ignore, `stages=2`."""
-        force = _inspect.force
-        monkeypatch.setattr(_inspect, "force", lambda c: force(c.replace(stages=0) if c.stages == 2 else c))
+        force = planner.force
+        monkeypatch.setattr(planner, "force", lambda c: force(c.replace(stages=0) if c.stages == 2 else c))
 
     @ON_CPU
     @pytest.mark.usefixtures("two_stages_allowed")
@@ -392,7 +394,7 @@ class TestSweep:
         estimated = sorted((row for row in rows if row["estimate_us"]), key=lambda row: float(row["measured_us"]))
         varied = [(row["kernel"], row["stages"], row["band"]) for row in rows if not row["estimate_us"]]
         assert status == 0
-        assert {row["kernel"] for row in estimated} == set(_inspect.kernel_names(device))
+        assert {row["kernel"] for row in estimated} == set(planner.kernel_names(device))
         assert varied == [(row["kernel"], "2", "1") for row in estimated[:2]]
 
     @ON_CPU

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save, save_file
 
 import gemm8
-from gemm8 import _cli, _inspect
+from gemm8 import _cli
+from gemm8._ops import planner
 from support.processes import python
 
 
@@ -75,7 +76,7 @@ def test_demo_measures_each_shape_of_layer(demo_device, tmp_path, capsys):
         assert 0.1 < float(bf16_error.rstrip("%")) < 0.5, out
         assert 2 < float(fp8_error.rstrip("%")) < 5, out
         assert min(float(bf16_time), float(fp8_time)) > 0, out
-        assert kernel in _inspect.kernel_names(demo_device), out
+        assert kernel in planner.kernel_names(demo_device), out
 
 
 def test_demo_reads_a_folder_of_shards(tmp_path, capsys, monkeypatch):

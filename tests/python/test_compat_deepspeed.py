@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _core, _inspect
+from gemm8 import _core
+from gemm8._ops import planner
 from gemm8.compat import deepspeed
 from support import tuning
 from support.activity import check_each
@@ -82,7 +83,7 @@ def test_layer_0_tunes_what_forward_will_run(device, monkeypatch, tuning_folder,
     weight.scale, tuned = uneven((256, 3), device), []
 
     def watched(*arguments, **options):
-        tuned.append(_core.is_tuned(_inspect.cuda_index(device), tuning.case_of(*arguments, **options)))
+        tuned.append(_core.is_tuned(planner.cuda_index(device), tuning.case_of(*arguments, **options)))
         return gemm8.scaled_mm(*arguments, **options)
 
     monkeypatch.setattr(deepspeed, "scaled_mm", watched)

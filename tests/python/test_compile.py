@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gemm8
-from gemm8 import _experts, _layers, _matmul, _quantize
-from gemm8._operator import Operator
+from gemm8._ops import experts, layers, matmul, quantize
+from gemm8._ops.operator import Operator
 from support import calls
 from support.activity import check_each, doing
 from support.compare import assert_equals, assert_same_bits
@@ -158,7 +158,7 @@ def test_opcheck(device, monkeypatch):
         for call in made:
             call.run()
     # Other modules' operators are checked with those modules.
-    members = [member for module in (_experts, _layers, _matmul, _quantize) for member in vars(module).values()]
+    members = [member for module in (experts, layers, matmul, quantize) for member in vars(module).values()]
     assert recorder.calls.keys() == {member._overload for member in members if isinstance(member, Operator)}
     for operator, arguments in recorder.calls.items():
         with doing(operator):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from gemm8.training._cast import quantize_both_ways
 from support import calls, reference
 from support.activity import check_each
@@ -38,12 +38,12 @@ def threads(count):
         torch.set_num_threads(previous)
 
 
-@pytest.fixture(params=_inspect.kernel_names(CPU))
+@pytest.fixture(params=planner.kernel_names(CPU))
 def microkernel(request):
-    _inspect.restrict_kernels(request.param)
+    planner.restrict_kernels(request.param)
     assert request.param in str(gemm8.explain(*ones(1, 1, 16, CPU)))
     yield request.param
-    _inspect.restrict_kernels(request.config.getoption("--kernels"))
+    planner.restrict_kernels(request.config.getoption("--kernels"))
 
 
 COUNTS_THREADS = """
@@ -199,9 +199,9 @@ def test_every_microkernel_quantises_every_16_bit_value_to_the_same_bytes(microk
         computed = how in SCALINGS
         scale = reference.dynamic_scale(x, how, dtype) if computed else torch.full((1, 1), how)
         options = {"scaling": how} if computed else {"scale": scale}
-        _inspect.restrict_kernels("cpu_portable")
+        planner.restrict_kernels("cpu_portable")
         portable = gemm8.quantize(x, dtype=dtype, **options)
-        _inspect.restrict_kernels(microkernel)
+        planner.restrict_kernels(microkernel)
         q = gemm8.quantize(x, dtype=dtype, **options)
         assert_quantized(q, x, scale, dtype)
         assert_same_bits(q.data, portable.data)  # the reference leaves open which NaN

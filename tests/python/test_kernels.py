@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support import streams
 from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
@@ -129,7 +129,7 @@ def test_plain_outputs(device, kernel_prefix, operands, bias, max_sms):
     step = 128 // usual.types[1].itemsize
     cases = [replace(usual, m=m, n=n, k=steps * step - 16) for m, n, steps in PLAIN_SHAPES]
     cases.append(replace(cases[0], m=140, n=264, batches=((3,), (3,)), constant_b=True))
-    has_wide = any(name.startswith("wide") for name in _inspect.kernel_names(device))
+    has_wide = any(name.startswith("wide") for name in planner.kernel_names(device))
     prefix = kernel_prefix or ("wide" if has_wide else "")
     with gemm8.configure(max_sms=max_sms):
         chosen = runs(cases, device, prefix, variant)

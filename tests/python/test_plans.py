@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support.formats import BF16, E4M3, FP16, INT8, ceil_div, name_of
 from support.products import Case
 from support.tensors import ALIGNED, LAYOUTS
@@ -32,7 +32,7 @@ def copies(plan):
 
 
 def kernel_of(plan, device):
-    return max((name for name in _inspect.kernel_names(device) if name in str(plan)), key=len, default=f"none: {plan}")
+    return max((name for name in planner.kernel_names(device) if name in str(plan)), key=len, default=f"none: {plan}")
 
 
 @pytest.mark.parametrize("m", [1, 4096])
@@ -46,7 +46,7 @@ def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
 def test_explain_names_a_forced_kernel(device):
     case = Case(16, 512, 512)
     for config in case.configs(device):
-        with _inspect.force(config):
+        with planner.force(config):
             assert kernel_of(explain(case, device), device) == config.kernel
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support import draw, faults
 from support.activity import doing
 from support.compare import assert_same_bits
@@ -19,7 +19,7 @@ def test_any_product_matches_float64(device, kernel_prefix, case_numbers):
         case = draw.case(rng)
         product = Product(case, device, partial(draw.rephrased, rng, case))
         product.check()
-        candidates = _inspect.candidates(**product.arguments())
+        candidates = planner.candidates(**product.arguments())
         configs = [each.config for each in candidates if each.config.kernel.startswith(kernel_prefix)]
         if configs:
             product.check(rng.choice(configs))

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support import reference
 from support.compare import assert_quantized, assert_within
 from support.formats import BF16, E4M3, FP16, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
@@ -47,7 +47,7 @@ def test_every_kernel(device, kernel_prefix, share):
     cases += [replace(bare_case(13, types=types), k=1040) for types in OPERAND_PAIRS]  # rows of whole 16 bytes
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
     assert_table_reached(chosen, device, kernel_prefix)
-    names = sorted(_inspect.kernel_names(device))
+    names = sorted(planner.kernel_names(device))
     check_runs([run for run in chosen if names.index(run.config.kernel) * SHARES // len(names) == share], device)
 
 

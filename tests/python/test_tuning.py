@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _core, _inspect
-from gemm8._bench import data, timing
+from gemm8 import _core
+from gemm8._ops import planner
+from gemm8._timing import data, timing
 from gemm8._tuning import search, session
 from gemm8._tuning.workload import Layer, Product, Workload
 from support import calls, streams
@@ -25,7 +26,7 @@ from support.walk import SCALING_PAIRS
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 CPU = torch.device("cpu")
-needs_two_cpu_kernels = pytest.mark.skipif(len(_inspect.kernel_names(CPU)) < 2, reason="needs two CPU kernels")
+needs_two_cpu_kernels = pytest.mark.skipif(len(planner.kernel_names(CPU)) < 2, reason="needs two CPU kernels")
 
 
 @pytest.fixture(autouse=True)

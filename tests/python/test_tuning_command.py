@@ -8,8 +8,9 @@ import torch
 
 import checkpoints
 import gemm8
-from gemm8 import _cli, _core, _inspect
-from gemm8._bench import data
+from gemm8 import _cli, _core
+from gemm8._ops import planner
+from gemm8._timing import data
 from gemm8._tuning import Layer
 from gemm8._tuning.model_config import decoder_layers
 from support.formats import BF16, FP16
@@ -42,7 +43,7 @@ def saved(folder, config, encoding="utf-8"):
 
 
 def entries(device):
-    return json.loads(Path(_core.tuning_path(_inspect.cuda_index(device))).read_bytes())["entries"]
+    return json.loads(Path(_core.tuning_path(planner.cuda_index(device))).read_bytes())["entries"]
 
 
 def test_shapes_and_token_ranges(device, capsys):

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _core, _inspect
+from gemm8 import _core
+from gemm8._ops import planner
 from support.compare import assert_equals
 from support.processes import python
 from support.tensors import ones
@@ -25,12 +26,12 @@ class Table:
 
     def __init__(self, device):
         self.device, self.operands = device, ones(16, 512, 256, device)
-        if len(_inspect.candidates(*self.operands)) < 2:
+        if len(planner.candidates(*self.operands)) < 2:
             pytest.skip("needs two plans")
         self.default = gemm8.explain(*self.operands)
         enter_runner_up(*self.operands)
         self.tuned = gemm8.explain(*self.operands)
-        self.path = Path(_core.tuning_path(_inspect.cuda_index(device)))
+        self.path = Path(_core.tuning_path(planner.cuda_index(device)))
         self.document = json.loads(self.path.read_bytes())
 
     def plan_with(self, document):
@@ -83,7 +84,7 @@ def test_version_1_opens(table):
     sample = json.loads((FIXTURES / "tuning-table-1.json").read_bytes())
     with no_warning():
         plan = table.plan_with(sample | {"device": table.document["device"]})
-    assert all(_core.is_tuned(_inspect.cuda_index(table.device), entry) for entry in sample["entries"])
+    assert all(_core.is_tuned(planner.cuda_index(table.device), entry) for entry in sample["entries"])
     assert table.device.type == "cuda" or (plan.startswith("cpu_portable") and "tuned" in plan)
 
 
@@ -172,7 +173,7 @@ def test_an_illegal_plan_is_never_launched(table, change):
 def test_a_wild_grid_becomes_the_nearest_legal_one(table, blocks):
     table.document["entries"][0]["plan"]["blocks"] = blocks
     plan = table.plan_with(table.document)
-    assert plan.split(" (")[0] in [str(each.config) for each in _inspect.candidates(*table.operands)]
+    assert plan.split(" (")[0] in [str(each.config) for each in planner.candidates(*table.operands)]
 
 
 def test_the_switch_ignores_every_table(table, monkeypatch):
@@ -186,7 +187,7 @@ def test_the_switch_ignores_every_table(table, monkeypatch):
 SIXTEEN_PROCESSES = """
 import os, resource, signal, torch, gemm8
 torch.set_num_threads(1)
-gemm8._bench.data.ROTATION_BYTES = 1
+gemm8._timing.data.ROTATION_BYTES = 1
 
 def work(index):
     signal.alarm(100)

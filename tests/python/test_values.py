@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gemm8
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support.activity import check_each
 from support.compare import assert_equals, assert_same_bits
 from support.formats import BF16, E4M3, E5M2, FLOATS, FP8, FP16, FP32, INT8, MODES, name_of
@@ -16,11 +16,11 @@ from support.tensors import full, normal, ones, place, uneven
 
 def on_every_kernel(check, **arguments):
     """Hands `check` the result of one config of each kernel that can run the product."""
-    configs = {candidate.config.kernel: candidate.config for candidate in _inspect.candidates(**arguments)}
+    configs = {candidate.config.kernel: candidate.config for candidate in planner.candidates(**arguments)}
     assert configs
 
     def run(config):
-        with _inspect.force(config):
+        with planner.force(config):
             check(gemm8.scaled_mm(**arguments))
 
     check_each(configs.values(), run)

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 
 import gemm8
-from gemm8._bench import timing
 from gemm8._bench.reference import Reference
-from gemm8._operands import Operand
+from gemm8._ops.operands import Operand
+from gemm8._timing import timing
 
 # What ends one shape and not the run: a refusal, a wrong result, or a failure inside PyTorch.
 FAILURES = (gemm8.Error, RuntimeError)

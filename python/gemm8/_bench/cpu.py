@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemm8
-from gemm8._bench import data, timing
 from gemm8._bench.contest import Contender, Contest
 from gemm8._bench.operands import DTYPES, TOLERANCE
 from gemm8._bench.reference import Reference, activate, real, sample
-from gemm8._operands import Operand
+from gemm8._ops.operands import Operand
+from gemm8._timing import data, timing
 
 _TYPE_PAIRS = (("e4m3", "e4m3"), ("int8", "int8"), ("bf16", "int8"), ("bf16", "e4m3"))
 _PEER_TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}

@@ -11,14 +11,14 @@ from torch import Tensor
 
 import gemm8
 from gemm8 import Quantized
-from gemm8._bench import data
 from gemm8._bench.contest import Contender, Contest
 from gemm8._bench.layers import GeluMlp
 from gemm8._bench.operands import TOLERANCE, Operands, Product
 from gemm8._bench.products import cublaslt
 from gemm8._bench.reference import Reference, real, sample
-from gemm8._operands import Accumulate
-from gemm8._quantize import Scaling
+from gemm8._ops.operands import Accumulate
+from gemm8._ops.quantize import Scaling
+from gemm8._timing import data
 from gemm8.compat import deep_gemm, deepspeed, flashinfer, flashrt, nanotron, trtllm, vllm
 from gemm8.compat.torch import _scaled_mm
 

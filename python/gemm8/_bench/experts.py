@@ -10,13 +10,13 @@ from torch import Tensor
 
 import gemm8
 from gemm8 import Quantized, _core
-from gemm8._bench import data
 from gemm8._bench.contest import Contender, Contest, h100_floor
 from gemm8._bench.operands import TOLERANCE
 from gemm8._bench.reference import Reference, activate, real, sample
-from gemm8._experts import ask_grouped_planner
-from gemm8._operands import Activation
-from gemm8._quantize import Scaling
+from gemm8._ops.experts import ask_grouped_planner
+from gemm8._ops.operands import Activation
+from gemm8._ops.quantize import Scaling
+from gemm8._timing import data
 
 # The reference rounds neither the input nor the hidden layer to e4m3. Those roundings come to 0.045.
 _LAYER_TOLERANCE = 0.07

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemm8
-from gemm8._bench import data, torch_fp8
+from gemm8._bench import torch_fp8
 from gemm8._bench.contest import Contender, Contest, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
-from gemm8._operands import Activation
-from gemm8._quantize import Scaling
+from gemm8._ops.operands import Activation
+from gemm8._ops.quantize import Scaling
+from gemm8._timing import data
 
 # The reference never rounds an activation. Each rounding to e4m3 adds 0.027 in quadrature, to 0.055 in a whole layer.
 _TOLERANCE = 0.08

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 import gemm8
-from gemm8 import _inspect
-from gemm8._bench import data, tables
+from gemm8._bench import tables
 from gemm8._bench.contest import Contender, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
-from gemm8._operands import Operand
-from gemm8._quantize import Scaling
+from gemm8._ops import planner
+from gemm8._ops.operands import Operand
+from gemm8._ops.quantize import Scaling
+from gemm8._timing import data
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16}
 # Rounding to bf16 costs 2e-3, and a peer that splits K may round every partial sum. A lost step of K costs over 8e-2.
@@ -97,28 +98,28 @@ class Operands:
         product = sample(self.a) @ real(self.weights[0]) + self._options.get("bias", 0)
         return Reference(activate(product, self._options.get("activation")), TOLERANCE)
 
-    def multiply(self, copy: int, config: _inspect.Config | None = None, **options: Any) -> Tensor:
+    def multiply(self, copy: int, config: planner.Config | None = None, **options: Any) -> Tensor:
         with _planned_as(config):
             return gemm8.scaled_mm(self.a, self.weights[copy], **self._options, **options)
 
-    def contender(self, config: _inspect.Config | None = None, **options: Any) -> Contender:
+    def contender(self, config: planner.Config | None = None, **options: Any) -> Contender:
         return Contender(functools.partial(self.multiply, config=config, **options), self.reference)
 
-    def candidates(self, **options: Any) -> list[_inspect.Candidate]:
-        return _inspect.candidates(self.a, self.weights[0], **self._options, **options)
+    def candidates(self, **options: Any) -> list[planner.Candidate]:
+        return planner.candidates(self.a, self.weights[0], **self._options, **options)
 
-    def explain(self, config: _inspect.Config | None = None, **options: Any) -> str:
+    def explain(self, config: planner.Config | None = None, **options: Any) -> str:
         with _planned_as(config):
             return gemm8.explain(self.a, self.weights[0], **self._options, **options)
 
-    def allows(self, config: _inspect.Config, **options: Any) -> bool:
+    def allows(self, config: planner.Config, **options: Any) -> bool:
         try:
             self.explain(config, **options)
         except gemm8.Error:
             return False
         return True
 
-    def default_plan(self, **options: Any) -> _inspect.Candidate:
+    def default_plan(self, **options: Any) -> planner.Candidate:
         """The candidate that a user gets."""
         default = self.explain(**options)
         for candidate in sorted(self.candidates(**options), key=lambda candidate: candidate.microseconds):
@@ -126,7 +127,7 @@ class Operands:
                 return candidate
         raise RuntimeError(f"the default plan is not among the planner's candidates: {default}")
 
-    def tuned_plan(self, **options: Any) -> _inspect.Config | None:
+    def tuned_plan(self, **options: Any) -> planner.Config | None:
         """The plan in the user's tuning table, if it has one."""
         with tables.users_plans():
             plan = self.explain(**options)
@@ -136,5 +137,5 @@ class Operands:
         return next(config for config in configs if self.explain(config, **options) == plan.replace(_TUNED, ")"))
 
 
-def _planned_as(config: _inspect.Config | None) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if config is None else _inspect.force(config)
+def _planned_as(config: planner.Config | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if config is None else planner.force(config)

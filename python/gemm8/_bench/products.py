@@ -8,11 +8,11 @@ from typing import Any, Literal, cast
 import torch
 
 import gemm8
-from gemm8._bench import data
 from gemm8._bench.contest import Contender, Contest
 from gemm8._bench.operands import Operands, Product
 from gemm8._bench.reference import real
-from gemm8._operands import Operand
+from gemm8._ops.operands import Operand
+from gemm8._timing import data
 
 PEER_BACKEND: Literal["cublaslt", "native"] = "cublaslt"
 

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 
 import gemm8
-from gemm8._bench import data
 from gemm8._bench.contest import Contender, Contest, h100_floor
 from gemm8._bench.reference import Reference, sample
+from gemm8._timing import data
 
 _E4M3_TOLERANCE = 2**-5  # Rounding normal data to e4m3 costs 0.027.
 _STATIC_SCALE = 8 / 448  # Normal data stays below 8.

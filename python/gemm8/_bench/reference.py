@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gemm8._operands import Operand
+from gemm8._ops.operands import Operand
 
 _SAMPLED_ROWS = 128
 _SCALE_SPAN = 128

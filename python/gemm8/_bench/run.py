@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import gemm8
-from gemm8 import _inspect
 from gemm8._bench.report import Report
+from gemm8._ops import planner
 
 _FORMAT = 1
 
@@ -25,7 +25,7 @@ class Run:
     @classmethod
     def start(cls, device: torch.device, *, times_the_cpu: bool) -> "Run":
         processor, threads = torch.cpu.get_capabilities()["cpu_name"], torch.get_num_threads()
-        backends = {backend.name: backend.detail for backend in _inspect.backends() if backend.available}
+        backends = {backend.name: backend.detail for backend in planner.backends() if backend.available}
         gpu = [torch.cuda.get_device_name(device)] if device.type == "cuda" else []
         cpu = [processor, backends["cpu"], f"{threads} threads"] if times_the_cpu or not gpu else []
         return cls(

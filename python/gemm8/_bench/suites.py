@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemm8._bench import drop_ins, timing
+from gemm8._bench import drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
@@ -16,6 +16,7 @@ from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.training import TrainingCase
+from gemm8._timing import timing
 
 # Weights as (N, K).
 _LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))

@@ -16,14 +16,15 @@ from typing import TextIO
 
 import torch
 
-from gemm8 import _inspect
-from gemm8._bench import tables, timing
+from gemm8._bench import tables
 from gemm8._bench.command import find_gpu, positive_integer
 from gemm8._bench.contest import FAILURES, best_peer
 from gemm8._bench.operands import Product
 from gemm8._bench.products import ProductCase
 from gemm8._bench.reference import WrongResultError
 from gemm8._bench.suites import SUITES
+from gemm8._ops import planner
+from gemm8._timing import timing
 
 _NUMBER_FIELDS = ("tile_n", "splits", "stages", "blocks", "band", "prefetch_steps")
 _SHARES = ("nothing", "weights", "tokens", "scales")
@@ -69,7 +70,7 @@ def _cases(suite: str) -> list[ProductCase]:
 
 @dataclass
 class _Trial:
-    config: _inspect.Config
+    config: planner.Config
     estimate_us: float | None = None
     is_default: bool = False
     ok: bool = False
@@ -111,7 +112,7 @@ class _ShapeSweep:
     def ranking(self) -> list[_Trial]:
         return sorted((trial for trial in self.trials if trial.ok), key=lambda trial: trial.measured_us or math.inf)
 
-    def _variations(self) -> Iterator[_inspect.Config]:
+    def _variations(self) -> Iterator[planner.Config]:
         for trial in self.ranking()[:_VARIED_PLANS]:
             for field, values in self._args.vary:
                 for value in values:

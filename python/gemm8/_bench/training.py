@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from gemm8 import training
-from gemm8._bench import data, torch_fp8
+from gemm8._bench import torch_fp8
 from gemm8._bench.contest import Contender, Contest, h100_floor
 from gemm8._bench.reference import Reference, real, sample
+from gemm8._timing import data
 from gemm8.training._recipe import E4M3, RecipeName, find_recipe
 
 # The reference rounds nothing. An e4m3 operand adds 0.027 in quadrature, and an e5m2 one 0.053.

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from gemm8._error import Error
-from gemm8._layers import InputScaling
 from gemm8._models import experts, fusion, scheme
 from gemm8._models.classes import is_conv1d, is_plain_experts, is_plain_layer, is_training_layer
 from gemm8._models.frozen import Frozen
 from gemm8._models.storage import aligned
-from gemm8._quantize import Quantized, Scaling, quantize
+from gemm8._ops.layers import InputScaling
+from gemm8._ops.quantize import Quantized, Scaling, quantize
 from gemm8._skip import Skip, skipped_names
 from gemm8.nn import Linear
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gemm8._experts import moe
 from gemm8._models import classes, scheme
 from gemm8._models.frozen import Frozen
-from gemm8._operands import default_dtype
-from gemm8._quantize import Quantized, Scaling, dequantize
+from gemm8._ops.experts import moe
+from gemm8._ops.operands import default_dtype
+from gemm8._ops.quantize import Quantized, Scaling, dequantize
 
 PARTS = ("gate_proj", "up_proj", "down_proj")
 _MOST_EXPERTS = 1024

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from gemm8._models.files import read_json, refusal
 from gemm8._models.scheme import GROUP
-from gemm8._quantize import Scaling
+from gemm8._ops.quantize import Scaling
 
 _Settings = dict[str, Any]
 _Names = tuple[str, str]  # a layer's, in the model and in the files

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm8._models import promise, scheme
 from gemm8._models.storage import held, move_bits, standalone
-from gemm8._quantize import Quantized, Scaling, quantize
+from gemm8._ops.quantize import Quantized, Scaling, quantize
 
 _STORED = ("weight_data", "weight_scale", "input_scale")
 

@@ -14,8 +14,8 @@ from torch.nn.modules import module as torch_module
 
 from gemm8._models import classes, promise, scheme
 from gemm8._models.projections import Projections
-from gemm8._operands import default_dtype
-from gemm8._quantize import Quantized, rms_norm_quantize
+from gemm8._ops.operands import default_dtype
+from gemm8._ops.quantize import Quantized, rms_norm_quantize
 from gemm8.nn import Linear
 
 _DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3")

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gemm8._error import Error
-from gemm8._layers import InputScaling
 from gemm8._models import experts, scheme
 from gemm8._models.classes import is_plain_experts
 from gemm8._models.convert import choose, finish, quantize_experts, quantize_layer
 from gemm8._models.files import find_folder, list_tensors, read_json
 from gemm8._models.formats import find_format
-from gemm8._quantize import Scaling
+from gemm8._ops.layers import InputScaling
+from gemm8._ops.quantize import Scaling
 from gemm8._skip import Skip
 
 

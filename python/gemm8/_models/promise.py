@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gemm8 import _core
-from gemm8._layers import LINEAR_PARAMETERS, MLP_PARAMETERS, empty_linear, empty_mlp
-from gemm8._operator import Operator
+from gemm8._ops.layers import LINEAR_PARAMETERS, MLP_PARAMETERS, empty_linear, empty_mlp
+from gemm8._ops.operator import Operator
 
 _Function = Callable[[_core.Route, tuple[Any, ...]], Any]
 

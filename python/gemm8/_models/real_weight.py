@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemm8._error import Error
-from gemm8._quantize import dequantize
+from gemm8._ops.quantize import dequantize
 
 if TYPE_CHECKING:
     from gemm8.nn import Linear

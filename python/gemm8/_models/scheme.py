@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gemm8._error import Error
-from gemm8._layers import InputScaling
-from gemm8._quantize import Scaling
+from gemm8._ops.layers import InputScaling
+from gemm8._ops.quantize import Scaling
 
 SCALINGS: tuple[Scaling, ...] = get_args(Scaling)
 NARROW_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)

@@ -10,7 +10,7 @@ from torch import Tensor
 from gemm8._models import scheme
 from gemm8._models.files import Stored
 from gemm8._models.formats import Recipe
-from gemm8._quantize import Quantized, Scaling
+from gemm8._ops.quantize import Quantized, Scaling
 from gemm8.nn import Linear
 
 _WEIGHT_DTYPES = ("F8_E4M3", "F8_E5M2", "I8")

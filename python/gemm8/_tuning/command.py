@@ -11,8 +11,8 @@ import torch
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._inspect import cuda_index
-from gemm8._operands import Accumulate
+from gemm8._ops.operands import Accumulate
+from gemm8._ops.planner import cuda_index
 from gemm8._tuning.model_config import decoder_layers
 from gemm8._tuning.session import default_device, tune
 from gemm8._tuning.workload import DTYPES, Layer, Workload

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from gemm8 import _core
-from gemm8._bench import timing
-from gemm8._inspect import Config
+from gemm8._ops.planner import Config
+from gemm8._timing import timing
 from gemm8._tuning.workload import Product, Workload
 
 # The fastest plan is nearly always within this factor of the cost model's lowest estimate.

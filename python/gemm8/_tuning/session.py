@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gemm8 import _core
-from gemm8._inspect import cuda_index
+from gemm8._ops.planner import cuda_index
 from gemm8._tuning.search import Winner, best_plan
 from gemm8._tuning.workload import Case, Layer, Workload
 

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gemm8 import _core, _inspect
-from gemm8._bench import data
-from gemm8._matmul import ask_planner, scaled_mm
-from gemm8._operands import Accumulate, Operand
-from gemm8._quantize import Quantized, Scaling, quantize
+from gemm8 import _core
+from gemm8._ops import planner
+from gemm8._ops.matmul import ask_planner, scaled_mm
+from gemm8._ops.operands import Accumulate, Operand
+from gemm8._ops.quantize import Quantized, Scaling, quantize
+from gemm8._timing import data
 
 DTYPES = {
     "e4m3": torch.float8_e4m3fn,
@@ -111,16 +112,16 @@ class Product:
         return ask_planner(_core.tuning_case, self._a, self.workload.weight, **self._options)
 
     @functools.cached_property
-    def candidates(self) -> list[_inspect.Candidate]:
+    def candidates(self) -> list[planner.Candidate]:
         """From the lowest estimate, which is the default plan."""
-        found = _inspect.candidates(self._a, self.workload.weight, **self._options)
+        found = planner.candidates(self._a, self.workload.weight, **self._options)
         return sorted(found, key=lambda candidate: candidate.microseconds)
 
-    def run(self, config: _inspect.Config, copy: int) -> Tensor:
-        with _inspect.force(config):
+    def run(self, config: planner.Config, copy: int) -> Tensor:
+        with planner.force(config):
             return scaled_mm(self._a, self.workload.cold_weights[copy], **self._options)
 
-    def result(self, config: _inspect.Config) -> Tensor:
+    def result(self, config: planner.Config) -> Tensor:
         """In float32, with NaN wherever the plan wrote nothing."""
         self._out.fill_(math.nan)
         return self.run(config, 0).to(torch.float32, copy=True)

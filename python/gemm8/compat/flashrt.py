@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm8 import Error, _settings, quantize, scaled_mm
+from gemm8 import Error, quantize, scaled_mm
+from gemm8._ops import settings
 
 __all__ = [
     "bf16_fp8_gelu_mlp_bf16",
@@ -171,7 +172,7 @@ class _Layer(NamedTuple):
         )
 
     def _multiply(self, x: Tensor, **options: Any) -> Tensor:
-        exact = not _settings.is_batch_invariant and math.prod(x.shape[:-1]) <= _MOST_EXACT_TOKENS
+        exact = not settings.is_batch_invariant and math.prod(x.shape[:-1]) <= _MOST_EXACT_TOKENS
         options["accumulate"] = "exact" if exact else "precise"
         return scaled_mm(x, self.weight.mT, self.input_scale, self.weight_scale, self.bias, **options)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gemm8 import _core
-from gemm8._operator import Operator
-from gemm8._quantize import Quantized, Scaling, _empty_quantized
+from gemm8._ops.operator import Operator
+from gemm8._ops.quantize import Quantized, Scaling, _empty_quantized
 
 _ROW_ALIGNMENT = 128
 

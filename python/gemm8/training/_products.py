@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gemm8._error import Error
-from gemm8._matmul import scaled_mm
-from gemm8._operands import default_dtype
-from gemm8._quantize import Quantized
+from gemm8._ops.matmul import scaled_mm
+from gemm8._ops.operands import default_dtype
+from gemm8._ops.quantize import Quantized
 from gemm8.training import _delayed
 from gemm8.training._cast import quantize_both_ways
 from gemm8.training._recipe import Recipe

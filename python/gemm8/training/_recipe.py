@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from gemm8._error import Error
-from gemm8._quantize import Scaling
+from gemm8._ops.quantize import Scaling
 
 RecipeName = Literal["row", "tensor", "block", "delayed"]
 

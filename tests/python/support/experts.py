@@ -7,7 +7,7 @@ import torch
 
 import gemm8
 from gemm8 import _core
-from gemm8._experts import ask_grouped_planner
+from gemm8._ops.experts import ask_grouped_planner
 from support import reference
 from support.activity import doing
 from support.compare import assert_within

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from gemm8 import _inspect
+from gemm8._ops import planner
 from support.activity import check_each
 from support.formats import MODES
 from support.products import Case, Product
@@ -47,7 +47,7 @@ def check_runs(chosen, device, **options):
 
 
 def assert_table_reached(chosen, device, prefix):
-    table = {name for name in _inspect.kernel_names(device) if name.startswith(prefix)}
+    table = {name for name in planner.kernel_names(device) if name.startswith(prefix)}
     table.discard("cublaslt")  # it runs only on request, and has tests of its own
     assert table, "the kernel table is empty"
     missed = table - {run.config.kernel for run in chosen}

@@ -6,9 +6,9 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from gemm8._bench.timing import synchronize
-from gemm8._operands import Operand
-from gemm8._quantize import Quantized
+from gemm8._ops.operands import Operand
+from gemm8._ops.quantize import Quantized
+from gemm8._timing.timing import synchronize
 
 ROTATION_BYTES = 256 * 2**20
 _MOST_COPIES = 256

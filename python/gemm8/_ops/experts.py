@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._layers import InputScaling, Weight, unpack_weight
-from gemm8._operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
-from gemm8._operator import Operator
+from gemm8._ops.layers import InputScaling, Weight, unpack_weight
+from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operator import Operator
 
 _Answer = TypeVar("_Answer")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gemm8._error import Error
-from gemm8._quantize import Quantized
+from gemm8._ops.quantize import Quantized
 
 Operand = Tensor | Quantized
 Scale = Tensor | float | None

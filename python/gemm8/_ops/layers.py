@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
-from gemm8._operator import Operator
-from gemm8._quantize import Scaling
+from gemm8._ops.operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operator import Operator
+from gemm8._ops.quantize import Scaling
 
 Weight = Operand | tuple[Operand, Operand]
 Bias = Tensor | tuple[Tensor, Tensor] | None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._operator import Operator
+from gemm8._ops.operator import Operator
 
 Scaling = Literal["tensor", "row", "group", "block"]
 

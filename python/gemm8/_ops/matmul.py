@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gemm8 import _core
-from gemm8._experts import ask_grouped_planner
-from gemm8._operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
-from gemm8._operator import Operator
+from gemm8._ops.experts import ask_grouped_planner
+from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operator import Operator
 
 Backend = Literal["auto", "native", "cublaslt"]
 

@@ -8,7 +8,7 @@ import torch
 
 from gemm8 import _core
 from gemm8._core import Candidate, Config, backends, restrict_kernels
-from gemm8._matmul import ask_planner
+from gemm8._ops.matmul import ask_planner
 
 __all__ = ["Candidate", "Config", "backends", "candidates", "cuda_index", "force", "kernel_names", "restrict_kernels"]
 

@@ -1,0 +1,1 @@
+"""The functions, and their operators in `torch.ops.gemm8`."""

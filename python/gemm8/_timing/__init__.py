@@ -1,0 +1,1 @@
+"""Timed rounds and test data, for the tuner and the benchmarks."""
