@@ -20,6 +20,8 @@ _INK, _FASTER, _SLOWER = "#797f88", "#2f81f7", "#e8630a"
 _STYLE = {
     "font.size": 9,
     "svg.fonttype": "none",  # text, not outlines
+    "text.parse_math": False,  # `$` and `_` in a name are not a formula
+    "text.usetex": False,
     "svg.hashsalt": "gemm8",  # the same results give the same file
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
@@ -28,6 +30,7 @@ _WIDTH_INCHES, _ROW_INCHES = 10, 3.3
 _ROW_WIDTH, _LEAST_WIDTH, _LABEL_WIDTH, _GAP = 180, 22, 12, 3
 _TICKS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7, 10)
 _MOST_NAMED_BARS = 6
+_UNWRITABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")  # invisible, or not allowed in XML
 _TOKENS = re.compile(r"(\d+)x\d+x\d+( |$)")  # MxNxK, and not a batch of them
 
 
@@ -53,7 +56,7 @@ def draw(run: Run, path: Path) -> None:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(_WIDTH_INCHES, _ROW_INCHES * len(rows)), layout="constrained")
         figure.supxlabel(
-            f"One bar for each shape, over its name or its number of tokens. {run.heading}", fontsize="small"
+            f"One bar for each shape, over its name or its number of tokens. {_visible(run.heading)}", fontsize="small"
         )
         cells = figure.add_gridspec(len(rows), 1)
         for index, row in enumerate(rows):
@@ -68,7 +71,7 @@ def draw(run: Run, path: Path) -> None:
 
 def _panels(report: Report) -> Iterator[_Panel]:
     """Where a table has defaults and opt-in variants, such as `constant_b`, only the defaults are drawn."""
-    labels = [result.shape for result in report.results]
+    labels = [_visible(result.shape) for result in report.results]
     if len(labels) > _MOST_NAMED_BARS:
         labels = [tokens[1] if (tokens := _TOKENS.match(name)) else name for name in labels]
     order = sorted(dict.fromkeys(labels), key=lambda label: int(label) if label.isdecimal() else 0)
@@ -77,7 +80,7 @@ def _panels(report: Report) -> Iterator[_Panel]:
         for label, result in zip(labels, report.results, strict=True):
             times = result.variants.get(variant)
             groups[label].append(times.peer_us / times.gemm8_us if times and times.peer_us else None)
-        yield _Panel(f"{report.suite}, {variant}".replace(", default", ""), report.title, groups)
+        yield _Panel(_visible(f"{report.suite}, {variant}".replace(", default", "")), _visible(report.title), groups)
 
 
 def _rows(panels: Sequence[_Panel]) -> list[list[_Panel]]:
@@ -124,6 +127,11 @@ def _draw_scale(axes: Axes, speeds: Sequence[float]) -> None:
     axes.set_yticks(shown, [f"{tick:g}" for tick in shown])
     axes.set_ylim(low, high)
     axes.set_ylabel("gemm8's speed over its peer's")
+
+
+def _visible(text: str) -> str:
+    """Spells out control characters, such as the one that starts a terminal's colour code."""
+    return _UNWRITABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def _wrapped(text: str, width: int) -> str:
