@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 import gemm8
-from gemm8._ops import planner
 from support import reference
 from support.activity import doing
 from support.compare import assert_within
@@ -89,7 +88,7 @@ class Case(Brief):
 
     def configs(self, device, prefix=""):
         """The legal ways to run the product, from the one that the cost model likes best."""
-        candidates = sorted(planner.candidates(**self.blank_arguments(device)), key=lambda each: each.microseconds)
+        candidates = sorted(_planner().candidates(**self.blank_arguments(device)), key=lambda each: each.microseconds)
         return [candidate.config for candidate in candidates if candidate.config.kernel.startswith(prefix)]
 
 
@@ -140,4 +139,11 @@ class Product:
 
 
 def forcing(config):
-    return nullcontext() if config is None else planner.force(config)
+    return nullcontext() if config is None else _planner().force(config)
+
+
+def _planner():
+    """Imported late, so that digests.py can use `Case` with a build whose private modules differ."""
+    from gemm8._ops import planner
+
+    return planner
