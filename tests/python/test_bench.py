@@ -14,7 +14,8 @@ import torch
 
 import gemm8
 from gemm8 import _core
-from gemm8._bench import command, products, sweep, torch_fp8
+from gemm8._bench import command, drawn, products, quick, sweep, torch_fp8
+from gemm8._bench import contest as contest_module
 from gemm8._bench.contest import Result, Times
 from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
@@ -26,7 +27,7 @@ from gemm8._bench.products import HostCase, InvariantCase, ProductCase
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.reference import real
 from gemm8._bench.report import Report
-from gemm8._bench.suites import SUITES, Table
+from gemm8._bench.suites import SUITES, Table, tables_of
 from gemm8._bench.training import TrainingCase
 from gemm8._ops import planner
 from gemm8._timing import data, timing
@@ -81,10 +82,14 @@ def scaled_grouped_mm_on_the_cpu(a, b, scale_a, scale_b, *, offs, out_dtype, use
 @pytest.fixture
 def toy_suites(monkeypatch, device):
     """The first and last shapes of every table, shrunk. gemm8's own kernels stand in for cuBLASLt on the CPU."""
-    for name, tables in SUITES.items():
+    for name in SUITES:
+        tables = tables_of(name, seed=0)
         ends = [dict.fromkeys(map(shrink, (table.cases[0], table.cases[-1]))) for table in tables]
         toys = [dataclasses.replace(table, cases=list(cases)) for table, cases in zip(tables, ends, strict=True)]
         monkeypatch.setitem(SUITES, name, toys)
+    monkeypatch.setattr(quick, "MODEL_LAYERS", [shrink(quick.MODEL_LAYERS[0])])
+    draw = drawn.products
+    monkeypatch.setattr(drawn, "products", lambda *args: [dataclasses.replace(p, n=256, k=384) for p in draw(*args)])
     monkeypatch.setattr(data, "ROTATION_BYTES", 200_000)
     monkeypatch.setattr(torch_fp8, "COMPILER", "eager")
     if device.type == "cpu":
@@ -185,15 +190,16 @@ def test_floor_is_the_larger_of_memory_time_and_tensor_core_time():
 
 
 def test_suites_have_their_published_sizes():
-    sizes = {name: len({case.name for table in tables for case in table.cases}) for name, tables in SUITES.items()}
-    products = {"decode": 24, "mid": 32, "large": 8, "block": 30, "batched": 3, "weight-only": 32, "16-bit": 24}
+    sizes = {name: len({case.name for table in tables_of(name, 0) for case in table.cases}) for name in SUITES}
+    products = {"decode": 48, "mid": 32, "large": 32, "block": 54, "batched": 3, "weight-only": 32, "16-bit": 24}
     others = {
         "host": 1,
         "quantize": 4,
         "repack": 4,
         "mlp": 9,
         "layer": 6,
-        "epilogue": 2,
+        "epilogue": 26,
+        "ragged": 24,
         "drop-ins": 71,
         "invariant": 40,
     }
@@ -243,6 +249,54 @@ class TestSuites:
         assert document["versions"]["torch"] == torch.__version__
         assert document["hardware"]["device"]
 
+    @pytest.mark.slow
+    def test_quick_times_every_gpu_suite_with_no_peer(self, capsys, monkeypatch, tmp_path, device):
+        monkeypatch.setattr(contest_module, "best_peer", lambda *_: pytest.fail("it looked for a peer"))
+        monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("it compiled"))
+        monkeypatch.setattr(timing, "TURN_SECONDS", 1e-4)
+        status, output = bench(capsys, device, "quick", "--json")
+        tables = json.loads(output)["tables"]
+        shapes = [shape for table in tables for shape in table["shapes"]]
+        assert ([shape["error"] for shape in shapes if shape["error"]], status) == ([], 0)
+        assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - {"cpu"}
+        times = [each for shape in shapes for each in shape["variants"].values()]
+        assert all(each["gemm8_us"] > 0 and each["spread"] >= 0 and each["peer_us"] is None for each in times)
+
+        saved = tmp_path / "quick.json"
+        saved.write_text(output)
+        assert command.main(parse("quick", "--load", str(saved), "--against", str(saved))) == 0
+        text = capsys.readouterr().out
+        assert f"0 slower, 0 faster, {len(times)} within noise" in text
+        assert "peer" not in text
+
+    @pytest.mark.parametrize("kind", dict.fromkeys(drawn.COMMON_OUTPUTS), ids=lambda kind: kind.types)
+    def test_each_drawn_output_is_checked_against_the_plain_product(self, monkeypatch, device, kind):
+        case = ProductCase(dataclasses.replace(kind, m=20, n=256, k=384), products.plain_twin)
+        result = contest_module.measure(case, device, rounds=1, twin=False)
+        assert (result.error, result.peer) == (None, "gemm8 20x256x384")
+        monkeypatch.setattr(Operands, "multiply", lambda self, *_, **__: gemm8.scaled_mm(self.a, self.weights[0]))
+        assert contest_module.measure(case, device, rounds=1, twin=False).variants == {}
+
+    @ON_CPU
+    def test_apart_puts_a_kernel_before_each_timed_call_of_both_sides(self, monkeypatch, device):
+        log, multiply, add = [], gemm8.scaled_mm, torch.Tensor.add_
+
+        def run_once(calls, *_):
+            log.clear()
+            return {name: [call(0) and 1] for name, call in calls.items()}
+
+        monkeypatch.setattr(gemm8, "scaled_mm", lambda *args, **options: log.append("mm") or multiply(*args, **options))
+        monkeypatch.setattr(torch.Tensor, "add_", lambda *args: log.append("kernel") or add(*args))
+        monkeypatch.setattr(timing, "time_rounds", run_once)
+        result = contest_module.measure(SUITES["decode"][1].cases[0], device, rounds=1, twin=False)
+        assert (result.error, list(result.variants), log) == (None, ["default", "constant_b"], ["kernel", "mm"] * 3)
+
+    def test_any_exception_ends_only_its_shape(self, capsys, monkeypatch, device):
+        spoil_products(monkeypatch, lambda a, options: a.shape[0] == 1 and options["absent"])
+        status, output = bench(capsys, device, "decode", "--json")
+        errors = [shape["error"] for shape in json.loads(output)["tables"][0]["shapes"]]
+        assert (status, errors) == (1, ["KeyError('absent')", None])
+
     def test_saved_results_give_the_same_output_again(self, capsys, tmp_path, device):
         saved = tmp_path / "results.json"
         saved.write_text(bench(capsys, device, "decode", "repack", "--json")[1])
@@ -260,7 +314,8 @@ class TestSuites:
         status, output = bench(capsys, device, "decode")
         assert status == 0
         summaries = [line.split(":")[0] for line in output.splitlines() if "geometric mean" in line]
-        assert summaries == ["default", "constant_b", "default, kernel between", "constant_b, kernel between"]
+        promises = ["default", "constant_b"]
+        assert summaries == [*promises, "default, kernel between", "constant_b, kernel between", *promises]
         assert "\n1x256x384 " in output
 
     def test_the_cpu_suite_stays_on_the_cpu_and_says_what_ran(self, capsys, device):
@@ -377,9 +432,25 @@ class TestSweep:
         status, rows = swept(tmp_path, device, suite, "--constant-b")
         output = capsys.readouterr().out
         assert status == 0, output
-        assert sum(row["is_default"] == "1" for row in rows) == len(SUITES[suite][0].cases)
+        assert sum(row["is_default"] == "1" for row in rows) == sum(len(table.cases) for table in SUITES[suite])
         assert all(row["ok"] == "1" and float(row["measured_us"]) > 0 and float(row["peer_us"]) > 0 for row in rows)
         assert f"{suite}: peer / default " in output
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("suite", ["random-outputs", "random-block-outputs"])
+    def test_sweeps_every_kind_of_output(self, capsys, tmp_path, device, suite):
+        kinds = [*drawn.COMMON_OUTPUTS, *drawn.OTHER_OUTPUTS]
+        status, rows = swept(tmp_path, device, suite, "--random-shapes", str(len(kinds)), "--tokens", "1-30", "--apart")
+        assert status == 0, capsys.readouterr().out
+        assert {(row["apart"], row["ok"], "block" in row["types"]) for row in rows} == {("1", "1", "block" in suite)}
+        assert {(row["activation"], row["bias"], row["addend"], row["out"]) for row in rows} == {
+            (kind.activation or "none", str(int(kind.bias)), str(int(kind.addend)), kind.out) for kind in kinds
+        }
+
+    @pytest.mark.parametrize("argv", [["random", "--no-peer"], ["random-block", "--tokens", "7"]])
+    def test_needs_no_peer(self, tmp_path, device, argv):
+        status, rows = swept(tmp_path, device, "--tokens", "8", *argv, "--random-shapes", "2")
+        assert (status, {(row["apart"], row["ok"], row["peer_us"]) for row in rows}) == (0, {("0", "1", "")})
 
     @pytest.fixture
     def two_stages_allowed(self, monkeypatch):
@@ -390,7 +461,7 @@ class TestSweep:
     @ON_CPU
     @pytest.mark.usefixtures("two_stages_allowed")
     def test_varies_the_fastest_plans_and_skips_what_is_refused(self, tmp_path, device):
-        status, rows = swept(tmp_path, device, "large", "--within", "1e9", "--vary", "stages=0,2,3", "--vary", "band=4")
+        status, rows = swept(tmp_path, device, "mid", "--within", "1e9", "--vary", "stages=0,2,3", "--vary", "band=4")
         estimated = sorted((row for row in rows if row["estimate_us"]), key=lambda row: float(row["measured_us"]))
         varied = [(row["kernel"], row["stages"], row["band"]) for row in rows if not row["estimate_us"]]
         assert status == 0
@@ -414,14 +485,8 @@ class TestSweep:
         assert "differs from the default plan" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("variation", ["kernel=wide", "stages", "stages=two", "share=all"])
+@pytest.mark.parametrize("variation", ["kernel=wide", "stages", "stages=two", "share=all", "colour=2"])
 def test_sweep_refuses_a_variation_that_it_cannot_apply(capsys, variation):
     with pytest.raises(SystemExit):
         sweep.parse_arguments(["mid", "--csv", "plans.csv", "--vary", variation])
     assert f"cannot vary {variation!r}" in capsys.readouterr().err
-
-
-def test_random_shapes_are_repeatable_aligned_and_not_round():
-    shapes = sweep.random_products(500, seed=1)
-    assert shapes == sweep.random_products(500, seed=1) != sweep.random_products(500, seed=2)
-    assert all(shape.m % 8 and shape.n % 16 == 0 and shape.k % 16 == 0 for shape in shapes)

@@ -1,4 +1,4 @@
-"""`gemm8 bench --load` and `--chart`."""
+"""`gemm8 bench --load`, `--against` and `--chart`."""
 
 import json
 import re
@@ -77,6 +77,80 @@ def test_many_shapes_are_grouped_by_their_tokens(draw, tmp_path):
     svg = draw("decode", saved=tmp_path / "many.json")
     assert [colour for colour, _, _ in bars(svg)] == [ORANGE] * 4 + [BLUE] * 4
     assert words(svg)[:2] == ["1", "16"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("$5 or $6", None),
+        ("gpu_$a_b_c$ \\$ $\\frac$", None),
+        ("<H100> & #ff0000 \u00e9", None),
+        ("\x1b[31mH100\x1b[0m\x00", "\\x1b[31mH100\\x1b[0m\\x00"),
+    ],
+)
+def test_names_are_drawn_as_they_are(draw, tmp_path, name, shown):
+    saved = json.loads(SAVED.read_text())
+    saved["machine"] = saved["tables"][0]["title"] = name
+    (tmp_path / "named.json").write_text(json.dumps(saved))
+    texts = words(draw("decode", saved=tmp_path / "named.json"))
+    assert any(text.endswith(f"tokens. {shown or name}, gemm8 0.1.0") for text in texts)
+    assert (shown or name) in " ".join(text for text in texts if "tokens." not in text)
+
+
+def test_quick_has_no_chart(capsys, tmp_path):
+    status, out, error = bench(capsys, "quick", "--chart", tmp_path / "chart.svg")
+    assert (status, out) == (1, "")
+    assert "quick times none" in error
+
+
+def rerun(tmp_path, factor, spread, only=None):
+    """The saved run, with the times of `decode`, or `only` one shape's default, longer by `factor`."""
+    saved = json.loads(SAVED.read_text())
+    for shape in saved["tables"][0]["shapes"]:
+        for variant, times in shape["variants"].items():
+            if only is None or (shape["shape"], variant) == (only, "default"):
+                times |= {"gemm8_us": times["gemm8_us"] * factor, "spread": spread}
+    path = tmp_path / "later.json"
+    path.write_text(json.dumps(saved))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("factor", "spread", "line"),
+    [
+        (1.09, 0.01, "slower  +9.0% (noise 3.0%)  1x256x384, default: 8.00 -> 8.72 microseconds"),
+        (0.9, 0.05, "faster -10.0% (noise 5.0%)  1x256x384, default: 8.00 -> 7.20 microseconds"),
+        (1.02, 0, None),
+        (1.09, 0.1, None),
+    ],
+)
+def test_says_what_moved_by_more_than_the_noise(capsys, tmp_path, factor, spread, line):
+    later = rerun(tmp_path, factor, spread, only="1x256x384")
+    status, out, _ = bench(capsys, "decode", "--load", later, "--against", SAVED)
+    assert status == 0
+    assert "Noise is taken to be 3%" in out
+    assert [each.strip() for each in out.splitlines() if " -> " in each] == ([line] if line else [])
+
+
+def test_a_small_loss_on_every_shape_shows_in_the_mean_and_the_json_stays_whole(capsys, tmp_path):
+    _, out, error = bench(capsys, "decode", "--load", rerun(tmp_path, 1.025, 0), "--against", SAVED, "--json")
+    assert json.loads(out)["tables"][0]["suite"] == "decode"
+    assert re.findall(r"(\w+) +(\S+) \(noise \S+\)  (.*)", error) == [("slower", "+2.5%", "geometric mean")]
+
+
+def test_says_what_it_could_not_compare(capsys, tmp_path):
+    other = tmp_path / "other.json"
+    other.write_text(SAVED.read_text().replace("x256x", "x512x").replace("A made-up GPU", "Another"))
+    _, out, _ = bench(capsys, "decode", "large", "--load", other, "--against", SAVED)
+    for phrase in ("another machine", "FAILED in the earlier run: large", "only one run has them", "no time in common"):
+        assert phrase in out
+
+
+def test_a_file_that_cannot_be_compared_is_refused_before_any_timing(capsys, monkeypatch):
+    monkeypatch.setattr(command, "measure", lambda *_, **__: pytest.fail("it timed a shape"))
+    status, out, error = bench(capsys, "cpu", "--against", SAVED)
+    assert (status, out) == (1, "")
+    assert "no results of cpu" in error
 
 
 def test_the_same_results_give_the_same_file(draw):

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from gemm8._bench import tables
+from gemm8._bench import changes, tables
 from gemm8._bench.contest import measure
+from gemm8._bench.quick import QUICK_SUITE, quick_tables
 from gemm8._bench.report import Report
 from gemm8._bench.run import Run
-from gemm8._bench.suites import CPU_SUITE, SUITES
+from gemm8._bench.suites import CPU_SUITE, SUITES, tables_of
 from gemm8._error import Error
 
 # The twin adds half to a shape's time, so only some have one. 7 shares no factor with any suite's token counts.
@@ -43,18 +44,22 @@ def find_gpu(command: str, suites: Sequence[str]) -> torch.device | None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
+    suites = [*SUITES, QUICK_SUITE]
+    add("suites", nargs="+", choices=suites, metavar="SUITE", help=", ".join(suites))
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--chart", type=Path, metavar="SVG", help="also draw the results in this file; needs gemm8[charts]")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--rounds", type=positive_integer, metavar="N", help="timed turns of each candidate (default: the suite's own)")
     add("--load", type=Path, metavar="JSON", help="time nothing, and take the results from what --json printed")
+    add = parser.add_argument
+    add("--seed", type=int, default=0, metavar="N", help="picks the drawn shapes (default: 0)")
+    add("--against", type=Path, metavar="JSON", help="also say which of gemm8's times moved since this saved run")
 
 
 def main(args: argparse.Namespace) -> int:
     """The exit status: 1 if a shape failed, 2 if a suite needs a GPU and there is none."""
     if args.chart:
-        _check_chart(args.chart)
+        _check_chart(args.chart, args.suites)
     if args.load:
         saved = Run.load(args.load)
         return _show(args, saved, _saved_reports(args.suites, saved, args.load))
@@ -65,10 +70,12 @@ def main(args: argparse.Namespace) -> int:
 
 def run(args: argparse.Namespace, device: torch.device) -> int:
     setting = Run.start(device, times_the_cpu=CPU_SUITE in args.suites)
-    return _show(args, setting, _timed_reports(args.suites, device, args.rounds))
+    return _show(args, setting, _timed_reports(args.suites, device, args.rounds, args.seed))
 
 
-def _check_chart(path: Path) -> None:
+def _check_chart(path: Path, suites: Sequence[str]) -> None:
+    if QUICK_SUITE in suites:
+        raise Error(f"--chart draws gemm8 beside its peers, but {QUICK_SUITE} times none. Use --against instead.")
     if path.suffix.lower() != ".svg" or path.is_dir():
         raise Error(f"--chart is {path}. Name a file that ends in .svg.")
     if not path.parent.is_dir():
@@ -79,6 +86,10 @@ def _check_chart(path: Path) -> None:
 
 def _show(args: argparse.Namespace, setting: Run, reports: Iterable[Report]) -> int:
     """Prints each table as soon as it is there."""
+    earlier = None
+    if args.against:  # read first, so that a bad file costs no timing
+        earlier = Run.load(args.against)
+        earlier = dataclasses.replace(earlier, reports=_saved_reports(args.suites, earlier, args.against))
     shown = dataclasses.replace(setting, reports=[])
     if not args.json:
         print(shown.heading)
@@ -88,6 +99,8 @@ def _show(args: argparse.Namespace, setting: Run, reports: Iterable[Report]) -> 
             print(f"\n{report.text()}", flush=True)
     if args.json:
         print(json.dumps(shown.json(), indent=2), flush=True)
+    if earlier:
+        print(f"\n{changes.describe(earlier, shown)}", file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.chart:
         from gemm8._bench import chart  # imports matplotlib
 
@@ -105,13 +118,18 @@ def _saved_reports(suites: Sequence[str], saved: Run, path: Path) -> list[Report
     return [report for suite in suites for report in saved.reports if report.suite == suite]
 
 
-def _timed_reports(suites: Sequence[str], device: torch.device, rounds: int | None) -> Iterator[Report]:
+def _timed_reports(suites: Sequence[str], device: torch.device, rounds: int | None, seed: int) -> Iterator[Report]:
     torch.manual_seed(0)
     for suite in suites:
         where = _CPU if suite == CPU_SUITE else device
-        for table in SUITES[suite]:
+        for table in quick_tables(seed) if suite == QUICK_SUITE else tables_of(suite, seed):
             turns = rounds or table.rounds
             cases = enumerate(tqdm(table.cases, desc=suite, unit="shape", leave=False))
             with tables.default_plans():
-                results = [measure(case, where, rounds=turns, twin=i % _SHAPES_PER_TWIN == 0) for i, case in cases]
+                results = [
+                    measure(
+                        case, where, rounds=turns, twin=not table.alone and i % _SHAPES_PER_TWIN == 0, alone=table.alone
+                    )
+                    for i, case in cases
+                ]
             yield Report(suite, table.title, table.overhead, turns, results)

@@ -1,18 +1,15 @@
 """One shape of a suite: gemm8's variants and the peer's, checked and then timed together."""
 
-from collections.abc import Callable, Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
-import gemm8
 from gemm8._bench.reference import Reference
 from gemm8._ops.operands import Operand
 from gemm8._timing import timing
-
-# What ends one shape and not the run: a refusal, a wrong result, or a failure inside PyTorch.
-FAILURES = (gemm8.Error, RuntimeError)
 
 # Measured on an H100 80GB HBM3.
 _BYTES_PER_MICROSECOND = 3.15e6
@@ -38,7 +35,8 @@ class Contest:
     copies: int = 1
     kernel: str | None = None
     floor_us: float | None = None
-    spaced: bool = False  # also time both sides with an ordinary PyTorch kernel after each call
+    apart: bool = False  # a small PyTorch kernel comes before each call, on both sides
+    spaced: bool = False  # times both sides apart as well as back to back
     eager: bool = False
 
 
@@ -53,6 +51,7 @@ class Case(Protocol):
 class Times:
     gemm8_us: float
     peer_us: float | None
+    spread: float | None = None  # the range of the middle half of gemm8's rounds, over their median
 
 
 @dataclass
@@ -72,43 +71,67 @@ def checked(contenders: Mapping[str, Contender]) -> dict[str, timing.Call]:
     return {name: contender.call for name, contender in contenders.items()}
 
 
+def kept_apart(calls: Mapping[str, timing.Call], device: torch.device) -> dict[str, timing.Call]:
+    """PyTorch's kernels take no part in dependent launch, so a product cannot start under the one before it."""
+    counter = torch.zeros(1, device=device)
+
+    def after_a_kernel(call: timing.Call) -> timing.Call:
+        return lambda copy: (counter.add_(1), call(copy))
+
+    return {name: after_a_kernel(call) for name, call in calls.items()}
+
+
 def best_peer(contest: Contest, device: torch.device) -> tuple[str, timing.Call]:
+    """The call is the bare one, even where it won apart."""
     calls = checked(contest.peers())
-    name = timing.fastest(calls, device, copies=contest.copies, eager=contest.eager)
+    timed = kept_apart(calls, device) if contest.apart else calls
+    name = timing.fastest(timed, device, copies=contest.copies, eager=contest.eager)
     return name, calls[name]
 
 
-def measure(case: Case, device: torch.device, *, rounds: int, twin: bool) -> Result:
+def measure(case: Case, device: torch.device, *, rounds: int, twin: bool, alone: bool = False) -> Result:
+    """Any failure ends this shape and not the run. `alone` leaves out the peer."""
     result = Result(case.name)
     try:
-        _hold(case.contest(device), result, device, rounds, twin)
-    except FAILURES as failure:
-        result.error = str(failure)
+        _hold(case.contest(device), result, device, rounds, twin, alone)
+    except Exception as failure:
+        result.error = cause(failure)
     return result
 
 
-def _hold(contest: Contest, result: Result, device: torch.device, rounds: int, twin: bool) -> None:
+def cause(failure: Exception) -> str:
+    """Refusals, wrong results and PyTorch's errors explain themselves. Any other needs its type."""
+    return str(failure) if isinstance(failure, (ValueError, RuntimeError)) else repr(failure)
+
+
+def _hold(contest: Contest, result: Result, device: torch.device, rounds: int, twin: bool, alone: bool) -> None:
     result.kernel, result.h100_floor_us = contest.kernel, contest.floor_us
     calls = checked(contest.ours)
-    try:
-        result.peer, calls[_PEER] = best_peer(contest, device)
-    except FAILURES as failure:
-        result.error = f"no peer: {failure}"
+    if not alone:
+        try:
+            result.peer, calls[_PEER] = best_peer(contest, device)
+        except Exception as failure:
+            result.error = f"no peer: {cause(failure)}"
+    if contest.apart:
+        calls = kept_apart(calls, device)
     if contest.spaced:
-        calls |= {name + _SPACED: _followed_by_kernel(call, device) for name, call in calls.items()}
+        calls |= {name + _SPACED: call for name, call in kept_apart(calls, device).items()}
     first = next(iter(calls))
     if twin:
         calls[_TWIN] = calls[first]
 
-    times = timing.compare(calls, device, copies=contest.copies, rounds=rounds, eager=contest.eager)
+    samples = timing.time_rounds(calls, device, contest.copies, rounds, timing.TURN_SECONDS, contest.eager)
+    times = {name: statistics.median(each) for name, each in samples.items()}
     for suffix in ("", _SPACED) if contest.spaced else ("",):
         for name in contest.ours:
-            result.variants[name + suffix] = Times(times[name + suffix], times.get(_PEER + suffix))
+            variant = name + suffix
+            result.variants[variant] = Times(times[variant], times.get(_PEER + suffix), _spread(samples[variant]))
     if twin:
         result.twin_ratio = times[_TWIN] / times[first]
 
 
-def _followed_by_kernel(call: timing.Call, device: torch.device) -> timing.Call:
-    """PyTorch's kernels take no part in dependent launch, so the next product cannot start under this one."""
-    counter = torch.zeros(1, device=device)
-    return lambda copy: (call(copy), counter.add_(1))
+def _spread(samples: Sequence[float]) -> float | None:
+    if len(samples) < 2:
+        return None
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return (high - low) / median

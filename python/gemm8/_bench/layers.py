@@ -13,7 +13,7 @@ import gemm8
 from gemm8._bench import torch_fp8
 from gemm8._bench.contest import Contender, Contest, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
-from gemm8._ops.operands import Activation
+from gemm8._ops.operands import Activation, Operand
 from gemm8._ops.quantize import Scaling
 from gemm8._timing import data
 
@@ -129,6 +129,31 @@ class SwigluMlp(_Mlp):
 
 
 @dataclass(frozen=True)
+class _LayerInputs:
+    x: Tensor
+    residual: Tensor
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    weights: list[_Weights]
+
+    def layer(
+        self, add_and_norm: Callable[..., Operand], attention: Callable[[Tensor], Tensor]
+    ) -> Callable[[int], Tensor]:
+        # Only the first call, which is the one checked, sees `residual`. Later sums stay finite: bf16 stops growing.
+        running = self.residual.clone()
+
+        def call(copy: int) -> Tensor:
+            qkv, out, up, down = self.weights[copy]
+            normed = add_and_norm(self.x, self.attention_norm, _EPS, residual=running)
+            queries = gemm8.linear(normed, qkv, constant_weight=True)[:, : out.shape[1]]
+            attended = gemm8.linear(attention(queries), out, constant_weight=True)
+            normed = add_and_norm(attended, self.mlp_norm, _EPS, residual=running)
+            return gemm8.mlp(normed, up, down, activation="swiglu", constant_weights=True)
+
+        return call
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
     """Four projections with their norms, activation and residuals. The queries stand in for attention's output."""
 
@@ -149,16 +174,6 @@ class DecoderLayer:
         weights = _weights(*attention_shapes, *mlp_shapes, scaling="row", device=device)
         x, residual = (data.normal(self.m, self.width, device=device) for _ in range(2))
         attention_norm, mlp_norm = (1 + data.normal(self.width, device=device) / 4 for _ in range(2))
-        # Only the first call, which is the one checked, sees `residual`. Later sums stay finite: bf16 stops growing.
-        running = residual.clone()
-
-        def ours(copy: int) -> Tensor:
-            qkv, out, up, down = weights[copy]
-            normed = gemm8.rms_norm_quantize(x, attention_norm, _EPS, residual=running)
-            queries = gemm8.linear(normed, qkv, constant_weight=True)[:, : self.queries]
-            attended = gemm8.linear(queries, out, constant_weight=True)
-            normed = gemm8.rms_norm_quantize(attended, mlp_norm, _EPS, residual=running)
-            return gemm8.mlp(normed, up, down, activation="swiglu", constant_weights=True)
 
         def peer(copy: int) -> Tensor:
             qkv, out, up, down = weights[copy]
@@ -175,4 +190,24 @@ class DecoderLayer:
         total = sample(x) + sample(residual)
         total += (norm(total, attention_norm) @ real(qkv).mT)[:, : self.queries] @ real(out).mT
         expected = _exact_swiglu_mlp(norm(total, mlp_norm), up, down)
-        return _contest({"constant_weights": ours}, peer, expected, weights, self.m)
+        ours = self.variants(_LayerInputs(x, residual, attention_norm, mlp_norm, weights))
+        return _contest(ours, peer, expected, weights, self.m)
+
+    def variants(self, inputs: _LayerInputs) -> dict[str, Callable[[int], Tensor]]:
+        return {"constant_weights": inputs.layer(gemm8.rms_norm_quantize, attention=lambda queries: queries)}
+
+
+class ModelLayer(DecoderLayer):
+    """As in a whole model, PyTorch's kernels break the chain: at attention alone, or at the norms too."""
+
+    def variants(self, inputs: _LayerInputs) -> dict[str, Callable[[int], Tensor]]:
+        def attention(queries: Tensor) -> Tensor:
+            return queries * 1  # a kernel, where `clone` may be a copy node of the graph
+
+        def torch_norm(x: Tensor, weight: Tensor, eps: float, *, residual: Tensor) -> Tensor:
+            return functional.rms_norm(residual.add_(x), [self.width], weight, eps)
+
+        return {
+            "gemm8's norms": inputs.layer(gemm8.rms_norm_quantize, attention),
+            "PyTorch's norms": inputs.layer(torch_norm, attention),
+        }

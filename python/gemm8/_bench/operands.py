@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ from gemm8._bench import tables
 from gemm8._bench.contest import Contender, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
 from gemm8._ops import planner
-from gemm8._ops.operands import Operand
+from gemm8._ops.operands import GATED_ACTIVATIONS, Activation, Operand
 from gemm8._ops.quantize import Scaling
 from gemm8._timing import data
 
-DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16}
+DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16, "fp32": torch.float32}
 # Rounding to bf16 costs 2e-3, and a peer that splits K may round every partial sum. A lost step of K costs over 8e-2.
 TOLERANCE = 1e-2
+_E4M3_TOLERANCE = 0.04  # Rounding to e4m3 costs 0.027 on average, and more where a few large outputs decide the norm.
+_E4M3_OUT_SCALE = 1 / 16  # holds outputs up to 28
 _TUNED = ", tuned)"  # how `explain` marks a plan from the table
 
 
@@ -34,7 +36,22 @@ class Product:
     b_type: str = "e4m3"
     block_scales: bool = False  # group x block, instead of row x row
     row_major: bool = False  # b has N contiguous
-    activation: Literal["gelu", "gelu_tanh"] | None = None  # comes with a bias
+    activation: Activation | None = None  # with a gate, n counts the gate's columns too
+    bias: bool = False
+    addend: bool = False  # a residual of the output's shape, in bf16 or, for an fp32 output, in fp32
+    out: str = "bf16"  # e4m3 has a static scale
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED_ACTIVATIONS
+
+    @property
+    def out_width(self) -> int:
+        return self.n // 2 if self.gated else self.n
+
+    @property
+    def addend_dtype(self) -> torch.dtype:
+        return torch.float32 if self.out == "fp32" else torch.bfloat16
 
     @property
     def types(self) -> str:
@@ -43,7 +60,8 @@ class Product:
             f"{self.a_type}*{self.b_type}",
             self.block_scales and "block",
             self.row_major and "row-major",
-            self.activation and f"bias+{self.activation}",
+            "+".join(step for step in (self.bias and "bias", self.activation, self.addend and "residual") if step),
+            self.out != "bf16" and f"to {self.out}",
         )
         return " ".join(trait for trait in traits if trait)
 
@@ -55,7 +73,8 @@ class Product:
     @property
     def floor_us(self) -> float:
         a_size, b_size = DTYPES[self.a_type].itemsize, DTYPES[self.b_type].itemsize
-        moved = self.m * self.k * a_size + self.n * self.k * b_size + self.m * self.n * torch.bfloat16.itemsize
+        out_size = DTYPES[self.out].itemsize + self.addend * self.addend_dtype.itemsize
+        moved = self.m * self.k * a_size + self.n * self.k * b_size + self.m * self.out_width * out_size
         # The tensor cores take twice as long over 16-bit operands.
         return h100_floor(self.batch * moved, self.batch * 2 * self.m * self.n * self.k * a_size)
 
@@ -68,9 +87,22 @@ class Product:
         a = _stored(x, self.a_type, "group" if self.block_scales else "row")
         weight_shape = (*self.batch_axes, self.n, self.k)
         weights = _weights(weight_shape, self.b_type, self.block_scales, self.row_major, device)
-        if self.activation is None:
-            return Operands(a, weights)
-        return Operands(a, weights, bias=data.normal(self.n, device=device), activation=self.activation)
+        return Operands(a, weights, **self._output_options(device))
+
+    def _output_options(self, device: torch.device) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if self.bias:
+            options["bias"] = data.normal(self.n, device=device)
+        if self.activation:
+            options["activation"] = self.activation
+        if self.addend:
+            addend = data.normal(*self.batch_axes, self.m, self.out_width, device=device)
+            options["addend"] = addend.to(self.addend_dtype)
+        if self.out != "bf16":
+            options["out_dtype"] = DTYPES[self.out]
+        if self.out == "e4m3":
+            options["out_scale"] = torch.full((1,), _E4M3_OUT_SCALE, device=device)
+        return options
 
 
 def _stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
@@ -96,7 +128,12 @@ class Operands:
     @functools.cached_property
     def reference(self) -> Reference:
         product = sample(self.a) @ real(self.weights[0]) + self._options.get("bias", 0)
-        return Reference(activate(product, self._options.get("activation")), TOLERANCE)
+        rows = activate(product, self._options.get("activation"))
+        if "addend" in self._options:
+            rows = rows + sample(self._options["addend"])
+        if "out_scale" in self._options:
+            return Reference(rows / self._options["out_scale"], _E4M3_TOLERANCE)
+        return Reference(rows, TOLERANCE)
 
     def multiply(self, copy: int, config: planner.Config | None = None, **options: Any) -> Tensor:
         with _planned_as(config):

@@ -1,6 +1,5 @@
 """Single products and their peers."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -45,7 +44,8 @@ def torch_mm(product: Product, operands: Operands) -> dict[str, Contender]:
 
 def plain_twin(product: Product, operands: Operands) -> dict[str, Contender]:
     """gemm8's own product with no epilogue and nothing to repack: K contiguous and cut to a multiple of 16."""
-    twin = dataclasses.replace(product, k=product.k // 16 * 16, row_major=False, activation=None)
+    p = product
+    twin = Product(p.m, p.n, p.k // 16 * 16, p.batch, p.a_type, p.b_type, p.block_scales)
     return {f"gemm8 {twin.name}": twin.operands(operands.a.data.device).contender()}
 
 
@@ -76,7 +76,8 @@ def _with_padded_scales(b: Operand) -> gemm8.Quantized:
 class ProductCase:
     product: Product
     peer: Peer = cublaslt
-    decoding: bool = False  # adds `constant_b`, and the runs with a kernel between products
+    decoding: bool = False  # adds `constant_b` and, unless all are apart, the runs with a kernel between products
+    apart: bool = False
 
     @property
     def name(self) -> str:
@@ -97,7 +98,8 @@ class ProductCase:
             copies=len(operands.weights),
             kernel=str(operands.default_plan().config),
             floor_us=self.product.floor_us,
-            spaced=self.decoding,
+            apart=self.apart,
+            spaced=self.decoding and not self.apart,
         )
 
 

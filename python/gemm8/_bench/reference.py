@@ -34,7 +34,8 @@ def sample(operand: Operand) -> Tensor:
     count = operand.shape[-2]
     rows = torch.linspace(0, count - 1, min(count, _SAMPLED_ROWS), device=operand.data.device).round().long()
     if isinstance(operand, Tensor):
-        return real(operand.index_select(-2, rows))
+        indexable = operand.view(torch.uint8) if operand.itemsize == 1 else operand  # FP8 has few operators
+        return real(indexable.index_select(-2, rows).view(operand.dtype))
     return real(operand).index_select(-2, rows)
 
 
@@ -46,9 +47,13 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
             return functional.gelu(x)
         case "gelu_tanh":
             return functional.gelu(x, approximate="tanh")
-        case "swiglu":
+        case "relu":
+            return functional.relu(x)
+        case "silu":
+            return functional.silu(x)
+        case "swiglu" | "geglu":
             gate, up = x.chunk(2, dim=-1)
-            return functional.silu(gate) * up
+            return activate(gate, "silu" if activation == "swiglu" else "gelu_tanh") * up
     raise ValueError(f"no reference for the activation {activation!r}")
 
 

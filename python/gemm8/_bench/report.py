@@ -56,7 +56,8 @@ class Report:
         }
 
     def text(self) -> str:
-        lines = [f"{self.suite}: {self.title}. Microseconds; ratio = {self._ratio_meaning}.", *self._grid()]
+        ratio = f"; ratio = {self._ratio_meaning}" if self._has_peers else ""
+        lines = [f"{self.suite}: {self.title}. Microseconds{ratio}.", *self._grid()]
         lines += [
             f"{variant}: geometric mean {summary.geometric_mean:.3f} over {summary.shapes} of {len(self.results)} "
             f"shapes, worst {summary.worst_ratio:.3f} at {summary.worst_shape}"
@@ -70,6 +71,10 @@ class Report:
     @property
     def _ratio_meaning(self) -> str:
         return _OVERHEAD if self.overhead else _SPEED
+
+    @property
+    def _has_peers(self) -> bool:
+        return any(result.peer for result in self.results)
 
     @property
     def _twins(self) -> list[float]:
@@ -103,18 +108,22 @@ class Report:
                 return "-"
             decimals = 2 if max(times.gemm8_us, times.peer_us or 0) < 1e5 else 0  # to fit the column
             ours, peer = _number(times.gemm8_us, decimals), _number(times.peer_us, decimals)
+            if not self._has_peers:
+                return f"{ours:>8} {'-' if times.spread is None else f'{times.spread:.1%}':>7}"
             return f"{ours:>8} {peer:>8} {_number(self._ratio(times), 3):>6}"
 
+        heading = f"{'gemm8':>8}{'peer':>9}{'ratio':>7}" if self._has_peers else f"{'gemm8':>8}{'spread':>8}"
         columns = [["", "shape", *(result.shape for result in self.results)]]
         columns += [
-            [f"{variant:^24}", f"{'gemm8':>8}{'peer':>9}{'ratio':>7}", *(figures(r, variant) for r in self.results)]
+            [variant.center(len(heading)), heading, *(figures(r, variant) for r in self.results)]
             for variant in self.variants
         ]
         if any(result.h100_floor_us for result in self.results):
             columns.append(["   H100", "  floor", *(f"{_number(r.h100_floor_us):>7}" for r in self.results)])
         if any(result.kernel for result in self.results):
             columns.append(["", "kernel", *(result.kernel or "-" for result in self.results)])
-        columns.append(["", "peer", *(result.peer or "-" for result in self.results)])
+        if self._has_peers:
+            columns.append(["", "peer", *(result.peer or "-" for result in self.results)])
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
@@ -128,9 +137,15 @@ def _result_from_json(shape: dict[str, Any]) -> Result:
     def optional(value: Any) -> float | None:
         return None if value is None else number(value)
 
+    def times(variant: dict[str, Any]) -> Times:
+        spread = variant.get("spread")  # The first release did not record it.
+        return Times(
+            number(variant["gemm8_us"]), optional(variant["peer_us"]), 0.0 if spread == 0 else optional(spread)
+        )
+
     return Result(
         str(shape["shape"]),
-        {name: Times(number(each["gemm8_us"]), optional(each["peer_us"])) for name, each in shape["variants"].items()},
+        {name: times(variant) for name, variant in shape["variants"].items()},
         h100_floor_us=optional(shape["h100_floor_us"]),
         twin_ratio=optional(shape["twin_ratio"]),
         **{key: shape[key] and str(shape[key]) for key in ("kernel", "peer", "error")},

@@ -1,12 +1,12 @@
 """The suites: which shapes run against which peer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gemm8._bench import drop_ins
+from gemm8._bench import drawn, drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
@@ -24,6 +24,7 @@ _LLAMA_70B_EIGHTH = ((1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584))
 _LLAMA = _LLAMA_8B + _LLAMA_70B_EIGHTH
 _DEEPSEEK = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 _DECODE_TOKENS = (1, 16, 64)
+_DRAWN_SHAPES = 24
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,27 @@ class Table:
     cases: Sequence[Case]
     overhead: bool = False  # the ratio is gemm8's time over the peer's, instead of the peer's over gemm8's
     rounds: int = timing.ROUNDS
+    alone: bool = False  # no peer runs
+
+
+@dataclass(frozen=True)
+class DrawnTable:
+    """A table whose shapes follow from a seed. The fields after `title` are as in `drawn.products`."""
+
+    title: str
+    tokens: tuple[int, int]
+    kinds: Sequence[Product] = (drawn.PLAIN,)
+    token_step: int = 1
+    case: Callable[[Product], Case] = ProductCase
+
+    def draw(self, seed: int) -> Table:
+        products = drawn.products(_DRAWN_SHAPES, seed, self.tokens, self.kinds, self.token_step)
+        title = f"MxNxK drawn with seed {seed}, M {self.tokens[0]} to {self.tokens[1]}, {self.title}"
+        return Table(title, [self.case(product) for product in products])
+
+
+def tables_of(suite: str, seed: int) -> list[Table]:
+    return [table.draw(seed) if isinstance(table, DrawnTable) else table for table in SUITES[suite]]
 
 
 def _grid(weights: Sequence[tuple[int, int]], tokens: Sequence[int], **traits: Any) -> list[Product]:
@@ -54,7 +76,7 @@ _BLOCK = _grid(_DEEPSEEK, (16, 64, 128, 512, 4096), block_scales=True)
 _BATCHED = (Product(48, 10304, 2688, batch=16), Product(64, 512, 128, batch=128), Product(1024, 1024, 1024, batch=8))
 _WEIGHT_ONLY = [p for b_type in ("int8", "e4m3") for p in _grid(_LLAMA, (1, 16), a_type="bf16", b_type=b_type)]
 _REPACKED = [p for n in (4096, 14336) for p in (Product(4096, n, 4096, row_major=True), Product(4096, n, 4100))]
-_ACTIVATED = (Product(4096, 12288, 3072, activation="gelu"), Product(4096, 12288, 3072, activation="gelu_tanh"))
+_ACTIVATED = [Product(4096, 12288, 3072, bias=True, activation=form) for form in ("gelu", "gelu_tanh")]
 _QUANTIZATIONS = (
     QuantizeCase(8192, 8192, "row"),
     QuantizeCase(8192, 8192, "group"),
@@ -120,13 +142,23 @@ _CPU = [
 ]
 
 CPU_SUITE = "cpu"  # runs on the CPU even where there is a GPU
-SUITES: dict[str, Sequence[Table]] = {
+SUITES: dict[str, Sequence[Table | DrawnTable]] = {
     "decode": [
-        Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)])
+        Table(
+            "Llama's MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)]
+        ),
+        DrawnTable("apart, against cuBLASLt", (1, 64), case=lambda p: ProductCase(p, decoding=True, apart=True)),
     ],
     "mid": [Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (128, 256, 512, 1024))])],
-    "large": [Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))])],
-    "block": [Table("DeepSeek's MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK])],
+    "large": [
+        Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))]),
+        DrawnTable("against cuBLASLt", (2000, 8000)),
+    ],
+    "block": [
+        Table("DeepSeek's MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK]),
+        # With block scales, cuBLASLt takes only multiples of 4 tokens.
+        DrawnTable("against cuBLASLt with block scales", (16, 4096), (drawn.BLOCK,), token_step=4),
+    ],
     "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
     CPU_SUITE: _CPU,
     "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
@@ -139,7 +171,10 @@ SUITES: dict[str, Sequence[Table]] = {
     "mlp": [Table("MxKxH, against compiled PyTorch FP8", _MLPS)],
     "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
     "epilogue": [
-        Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True)
+        Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True),
+        DrawnTable(
+            "against the plain product", (700, 9000), drawn.COMMON_OUTPUTS, case=lambda p: ProductCase(p, plain_twin)
+        ),
     ],
     "invariant": [
         Table(
@@ -182,4 +217,5 @@ SUITES: dict[str, Sequence[Table]] = {
             [TrainingCase(*shape, ("row", "tensor", "block", "delayed"), against_bf16=True) for shape in _TRAINING],
         )
     ],
+    "ragged": [DrawnTable("against cuBLASLt", (65, 1500))],
 }

@@ -5,8 +5,8 @@ python -m gemm8._bench.sweep mid random --csv plans.csv --vary stages=2,4 --vary
 
 import argparse
 import csv
+import dataclasses
 import math
-import random
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,56 +16,50 @@ from typing import TextIO
 
 import torch
 
-from gemm8._bench import tables
+from gemm8._bench import drawn, tables
 from gemm8._bench.command import find_gpu, positive_integer
-from gemm8._bench.contest import FAILURES, best_peer
-from gemm8._bench.operands import Product
-from gemm8._bench.products import ProductCase
+from gemm8._bench.contest import best_peer, cause, kept_apart
+from gemm8._bench.products import ProductCase, cublaslt, plain_twin
 from gemm8._bench.reference import WrongResultError
-from gemm8._bench.suites import SUITES
+from gemm8._bench.suites import SUITES, tables_of
 from gemm8._ops import planner
 from gemm8._timing import timing
 
-_NUMBER_FIELDS = ("tile_n", "splits", "stages", "blocks", "band", "prefetch_steps")
-_SHARES = ("nothing", "weights", "tokens", "scales")
-_CONFIG_FIELDS = ("kernel", "share", *_NUMBER_FIELDS)
-_PRODUCT_FIELDS = ("types", "batch", "m", "n", "k")
+_CONFIG_FIELDS = tuple(name for name, member in vars(planner.Config).items() if isinstance(member, property))
+_PRODUCT_FIELDS = ("types", "batch", "m", "n", "k", "activation", "bias", "addend", "out")
 _RESULT_FIELDS = ("estimate_us", "measured_us", "peer_us", "is_default", "ok")
-_COLUMNS = ("suite", *_PRODUCT_FIELDS, "constant_b", *_CONFIG_FIELDS, *_RESULT_FIELDS)
+_COLUMNS = ("suite", *_PRODUCT_FIELDS, "constant_b", "apart", *_CONFIG_FIELDS, *_RESULT_FIELDS)
 _VARIED_PLANS = 2
 # Two right results differ by a unit in bf16's last place at most, which is 2^-7 of the largest element.
 _AGREEMENT = 2**-6
 
-# The hidden size, the width of the fused QKV projection and the MLP's, as open models have them.
-_MODELS = (
-    (1536, 2048, 8960),
-    (2048, 3072, 8192),
-    (2560, 6144, 9728),
-    (3072, 5120, 8192),
-    (3584, 4608, 18944),
-    (4096, 12288, 11008),
-    (5120, 7168, 13824),
-    (5376, 8192, 21504),
-    (6144, 8192, 16384),
-    (8192, 10240, 29568),
-)
+_OUTPUTS = (*drawn.COMMON_OUTPUTS, *drawn.OTHER_OUTPUTS)
+# The kinds of product in each suite that only the sweep has.
+_RANDOM_SUITES = {
+    "random": (drawn.PLAIN,),
+    "random-outputs": _OUTPUTS,
+    "random-block": (drawn.BLOCK,),
+    "random-block-outputs": tuple(dataclasses.replace(kind, block_scales=True) for kind in _OUTPUTS),
+}
 
 
-def random_products(count: int, seed: int) -> list[Product]:
-    """Projections of models, whole or split over GPUs, with 1 to 8191 tokens and never a multiple of 8."""
-    generator = random.Random(seed)
-    products = []
-    for _ in range(count):
-        width, qkv, hidden = generator.choice(_MODELS)
-        ways = generator.choice((1, 2, 4, 8) if width >= 4096 else (1,))
-        weights = ((qkv // ways, width), (width, width // ways), (2 * hidden // ways, width), (width, hidden // ways))
-        m = int(2 ** generator.uniform(0, 13))
-        products.append(Product(m if m % 8 else m + generator.randrange(1, 8), *generator.choice(weights)))
-    return products
+def _benchmark_cases(suite: str, seed: int) -> list[ProductCase]:
+    return [case for table in tables_of(suite, seed) for case in table.cases if isinstance(case, ProductCase)]
 
 
-def _cases(suite: str) -> list[ProductCase]:
-    return [case for table in SUITES[suite] for case in table.cases if isinstance(case, ProductCase)]
+def _cases(suite: str, args: argparse.Namespace) -> list[ProductCase]:
+    if suite in _RANDOM_SUITES:
+        kinds = _RANDOM_SUITES[suite]
+        peer = cublaslt if kinds[0] in (drawn.PLAIN, drawn.BLOCK) else plain_twin
+        cases = [ProductCase(p, peer) for p in drawn.products(args.random_shapes, args.seed, args.tokens, kinds)]
+    else:
+        cases = _benchmark_cases(suite, args.seed)
+    return [dataclasses.replace(case, apart=case.apart or args.apart) for case in cases]
+
+
+def _has_peer(case: ProductCase) -> bool:
+    """With block scales, cuBLASLt takes only multiples of 4 tokens."""
+    return not (case.peer is cublaslt and case.product.block_scales and case.product.m % 4)
 
 
 @dataclass
@@ -80,25 +74,27 @@ class _Trial:
 
 class _ShapeSweep:
     def __init__(self, case: ProductCase, device: torch.device, args: argparse.Namespace) -> None:
-        self._device, self._args = device, args
+        self._device, self._args, self._apart = device, args, case.apart
         self._operands = case.product.operands(device)
         self._options = {"constant_b": args.constant_b}
         self.trials: list[_Trial] = []
         self.problems: list[str] = []
 
-        self._expected = self._operands.multiply(0, None, **self._options)
-        self._tolerance = _AGREEMENT * float(self._expected.abs().max())
+        result = self._operands.multiply(0, None, **self._options)
+        self._expected = result.to(torch.float32, copy=True)
+        self._tolerance = max(_AGREEMENT, torch.finfo(result.dtype).eps) * float(self._expected.abs().max())
         self._default_is_right = True
         try:
-            self._operands.reference.check("the default plan", self._expected.clone())
+            self._operands.reference.check("the default plan", result)
         except WrongResultError as failure:
             self._default_is_right = False
             self.problems.append(str(failure))
         self._peer = {}
-        try:
-            _, self._peer["peer"] = best_peer(case.contest_on(self._operands), device)
-        except FAILURES as failure:
-            self.problems.append(f"no peer: {failure}")
+        if _has_peer(case) and not args.no_peer:
+            try:
+                _, self._peer["peer"] = best_peer(case.contest_on(self._operands), device)
+            except Exception as failure:
+                self.problems.append(f"no peer: {cause(failure)}")
 
     def run(self) -> Iterator[_Trial]:
         """The default plan comes first."""
@@ -133,8 +129,8 @@ class _ShapeSweep:
             call = self._operands.contender(None if trial.is_default else trial.config, **self._options).call
             try:
                 agrees = self._agrees(call(0).data)
-            except FAILURES as failure:
-                self.problems.append(f"{name} could not run: {failure}")
+            except Exception as failure:
+                self.problems.append(f"{name} could not run: {cause(failure)}")
                 continue
             calls[name] = call
             trial.ok = agrees and self._default_is_right
@@ -142,8 +138,9 @@ class _ShapeSweep:
                 self.problems.append(f"{name} differs from the default plan")
         if not new:
             return
+        calls |= self._peer
         times = timing.compare(
-            calls | self._peer,
+            kept_apart(calls, self._device) if self._apart else calls,
             self._device,
             copies=len(self._operands.weights),
             rounds=self._args.rounds,
@@ -155,20 +152,29 @@ class _ShapeSweep:
             yield trial
 
     def _agrees(self, result: torch.Tensor) -> bool:
-        # In place, so that the next plan does not find a right answer in the memory that it is given.
-        return float(result.sub_(self._expected).abs_().max()) <= self._tolerance
+        if not float((result.float() - self._expected).abs_().max()) <= self._tolerance:
+            return False
+        # A unit in FP8's last place hides much, so float64 has a say too. Its check also spoils the result, and the
+        # next plan does not find a right answer in the memory that it is given.
+        try:
+            self._operands.reference.check("a plan", result)
+        except WrongResultError:
+            return not self._default_is_right
+        return True
 
 
-def _row(suite: str, product: Product, constant_b: bool, trial: _Trial) -> list[object]:
-    return [
+def _row(suite: str, case: ProductCase, constant_b: bool, trial: _Trial) -> list[object]:
+    cells = [
         suite,
-        *(getattr(product, field) for field in _PRODUCT_FIELDS),
-        int(constant_b),
+        *("none" if (value := getattr(case.product, field)) is None else value for field in _PRODUCT_FIELDS),
+        constant_b,
+        case.apart,
         *(getattr(trial.config, field) for field in _CONFIG_FIELDS),
         *("" if us is None else f"{us:.3f}" for us in (trial.estimate_us, trial.measured_us, trial.peer_us)),
-        int(trial.is_default),
-        int(trial.ok),
+        trial.is_default,
+        trial.ok,
     ]
+    return [int(cell) if isinstance(cell, bool) else cell for cell in cells]
 
 
 def _describe(trial: _Trial) -> str:
@@ -182,17 +188,13 @@ def _mean_speedup(trials: Sequence[_Trial]) -> float:
 
 def _sweep_suite(suite: str, device: torch.device, args: argparse.Namespace, file: TextIO) -> bool:
     """Says whether everything ran and was right."""
-    if suite == "random":
-        cases = [ProductCase(product) for product in random_products(args.random_shapes, args.seed)]
-    else:
-        cases = _cases(suite)
     defaults, winners, clean = [], [], True
-    for case in cases:
+    for case in _cases(suite, args):
         try:
             sweep = _ShapeSweep(case, device, args)
-            csv.writer(file).writerows(_row(suite, case.product, args.constant_b, trial) for trial in sweep.run())
-        except FAILURES as failure:
-            problems = [str(failure)]
+            csv.writer(file).writerows(_row(suite, case, args.constant_b, trial) for trial in sweep.run())
+        except Exception as failure:
+            problems = [cause(failure)]
         else:
             problems = sweep.problems
             if ranking := sweep.ranking():
@@ -214,20 +216,30 @@ def _sweep_suite(suite: str, device: torch.device, args: argparse.Namespace, fil
 
 
 def _variation(text: str) -> tuple[str, Sequence[int | str]]:
+    """Tries the values on some plan, since only the library knows what a plan's fields take."""
     field, _, listed = text.partition("=")
-    values = listed.split(",")
-    if field == "share" and set(values) <= set(_SHARES):
-        return field, values
-    if field in _NUMBER_FIELDS and all(value.isdecimal() for value in values):
-        return field, [int(value) for value in values]
-    raise argparse.ArgumentTypeError(
-        f"cannot vary {text!r}. Use share={','.join(_SHARES)}, or whole numbers for one of {', '.join(_NUMBER_FIELDS)}"
-    )
+    values = [int(value) if value.isdecimal() else value for value in listed.split(",")]
+    config = planner.candidates(torch.empty(1, 1), torch.empty(1, 1))[0].config
+    try:
+        for value in values:
+            config.replace(**{field: value})
+    except (AttributeError, TypeError, ValueError) as error:
+        fields = ", ".join(name for name in _CONFIG_FIELDS if name != "kernel")
+        raise argparse.ArgumentTypeError(f"cannot vary {text!r}. The fields are {fields}. {error}") from error
+    return field, values
+
+
+def _token_range(text: str) -> tuple[int, int]:
+    least, _, most = text.partition("-")
+    tokens = positive_integer(least), positive_integer(most or least)
+    if tokens[0] > tokens[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} ends before it starts")
+    return tokens
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m gemm8._bench.sweep", description="Times the planner's candidates.")
-    suites = [*filter(_cases, SUITES), "random"]
+    suites = [*(suite for suite in SUITES if _benchmark_cases(suite, seed=0)), *_RANDOM_SUITES]
     add = parser.add_argument
     add("suites", nargs="+", choices=suites, metavar="SUITE", help=", ".join(suites))
     add("--csv", type=Path, required=True, metavar="FILE", help="receives a row for each plan")
@@ -235,9 +247,12 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--turn-ms", type=float, default=1.0, metavar="MS", help="the length of a turn")
     add("--within", type=float, default=1.5, metavar="FACTOR", help="times plans this close to the best estimate")
     add("--constant-b", action="store_true", help="promises constant weights")
+    add("--apart", action="store_true", help="puts a small PyTorch kernel before each call, and counts its time")
+    add("--no-peer", action="store_true", help="saves the time that finding and timing the peer takes")
     add("--vary", type=_variation, action="append", default=[], metavar="FIELD=A,B", help="on the two fastest plans")
-    add("--random-shapes", type=positive_integer, default=40, metavar="N", help="the size of the suite `random`")
-    add("--seed", type=int, default=0, help="picks the shapes of the suite `random`")
+    add("--random-shapes", type=positive_integer, default=40, metavar="N", help="the size of each random suite")
+    add("--tokens", type=_token_range, default=(1, 8191), metavar="LEAST-MOST", help="of the random suites")
+    add("--seed", type=int, default=0, help="picks the drawn shapes, and those of the random suites")
     return parser.parse_args(argv)
 
 

@@ -1,6 +1,7 @@
 """Times callables against each other: short turns, in an order shuffled every round, and the median of each."""
 
 import functools
+import math
 import random
 import statistics
 import time
@@ -144,7 +145,20 @@ def compare(
     turn_seconds: float = TURN_SECONDS,
     eager: bool = False,
 ) -> dict[str, float]:
-    """Median microseconds per call. A candidate gets the index of the weight copy to use.
+    """The median of each candidate's `time_rounds`."""
+    samples = time_rounds(candidates, device, copies, rounds, turn_seconds, eager)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def time_rounds(
+    candidates: Mapping[str, Call],
+    device: torch.device | str,
+    copies: int,
+    rounds: int,
+    turn_seconds: float,
+    eager: bool,
+) -> dict[str, list[float]]:
+    """Microseconds per call in each round. A candidate gets the index of the weight copy to use.
 
     On a GPU the calls are replayed from CUDA graphs, unless `eager` asks for the wall clock that the CPU gets.
     """
@@ -155,13 +169,15 @@ def compare(
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for name, duration in zip(order, seconds, strict=True):
         samples[name].append(duration * 1e6 / turns[name].calls)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def fastest(candidates: Mapping[str, Call], device: torch.device, *, copies: int = 1, eager: bool = False) -> str:
     """The winner of two short heats: a rough one for all, then a closer look at the best three."""
-    for survivors, rounds, turn_seconds in ((3, 2, 0.5e-3), (1, 5, 1.5e-3)):
+    # A small weight has hundreds of copies, and capturing a call for each takes longer than the rough heat itself.
+    # A third of them is still more than an H100's L2 holds.
+    for survivors, used, rounds, turn_seconds in ((3, math.ceil(copies / 3), 2, 0.5e-3), (1, copies, 5, 1.5e-3)):
         if len(candidates) > survivors:
-            times = compare(candidates, device, copies=copies, rounds=rounds, turn_seconds=turn_seconds, eager=eager)
+            times = compare(candidates, device, copies=used, rounds=rounds, turn_seconds=turn_seconds, eager=eager)
             candidates = {name: candidates[name] for name in sorted(times, key=times.__getitem__)[:survivors]}
     return next(iter(candidates))
