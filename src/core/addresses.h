@@ -1,7 +1,7 @@
 // The checks that depend on where tensors lie: null and misaligned pointers, and writes that would change an input.
 #pragma once
 
-#include "gemm8/gemm8.h"
+#include "gemm8/plan.h"
 
 namespace gemm8::detail {
 

@@ -3,6 +3,7 @@
 
 #include "core/problem.h"
 #include "core/routing.h"
+#include "gemm8/experts.h"
 
 namespace gemm8::detail {
 

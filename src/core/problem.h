@@ -4,7 +4,8 @@
 #include <cstdint>
 
 #include "core/formats.h"
-#include "gemm8/gemm8.h"
+#include "gemm8/matmul.h"
+#include "gemm8/quantize.h"
 
 namespace gemm8::detail {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "gemm8/gemm8.h"
+#include "gemm8/plan.h"
 
 namespace gemm8::detail::cpu {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "gemm8/gemm8.h"
+#include "gemm8/plan.h"
 #include "plan/config.h"
 
 namespace gemm8::detail {

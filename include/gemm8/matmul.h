@@ -1,0 +1,68 @@
+// The product.
+#pragma once
+
+#include <optional>
+
+#include "gemm8/view.h"
+
+namespace gemm8 {
+
+/// A floor on the accuracy of the sum over K. A more accurate kernel may always serve.
+enum class Accumulate : std::uint8_t {
+  precise,  ///< The tensor cores' short sum is added to fp32 every 128 of K.
+  exact,    ///< Operands are widened to 16 bits first, and activations have full precision.
+  fast,     ///< The short sum runs over all of K.
+};
+
+/// `swiglu` and `geglu` (tanh form) are gated: activation(a @ gate) * (a @ up).
+enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, swiglu, geglu };
+
+enum class Backend : std::uint8_t { automatic, native, cublaslt };
+
+/// The second weight of a gated activation, where it is a tensor of its own.
+struct UpProjection {
+  View b{};  ///< The shape and type of the gate.
+  Scale scale_b{};
+  std::optional<View> bias{};
+};
+
+/// out = cast((activation((a * scale_a) @ (b * scale_b) + bias) + addend) / out_scale)
+struct Matmul {
+  View a{};  ///< [..., M, K] or [K]
+  View b{};  ///< [..., K, N] or [K]. Under a gated activation: the gate's columns, then the up projection's.
+  Scale scale_a{}, scale_b{};
+  std::optional<View> bias{};  ///< [N] or [..., 1, N]
+  MutableView out{};           ///< Has the shape `output_shape(product)`.
+  Activation activation = Activation::none;
+  std::optional<UpProjection> up{};   ///< If set, `b`, `scale_b` and `bias` are the gate's alone.
+  std::optional<View> addend{};       ///< Broadcasts to `out`, and may be `out` itself.
+  Scale out_scale{};                  ///< One element.
+  std::optional<MutableView> amax{};  ///< One fp32, raised to the largest finite magnitude seen before `out_scale`.
+  /// [..., M, ceil(N / 128)] fp32. If set, an FP8 `out` is quantised by groups, and this receives the scales.
+  std::optional<MutableView> out_group_scales{};
+  Accumulate accumulate = Accumulate::precise;
+  /// A promise that the host has synchronised since the weights and their scales were last written, and that no
+  /// queued work writes them. They then stream in while earlier kernels finish.
+  bool constant_b = false;
+  Backend backend = Backend::automatic;
+  /// bf16, with the shape of `out`. Receives the scaled product, before the bias. Not with a gated activation.
+  std::optional<MutableView> out_before_bias{};
+  bool round_before_bias = false;  ///< Rounds the scaled product to bf16, as a separate kernel for the bias would.
+  /// On Hopper, the share of K after which the next kernel may start. Negative: no dependent launch.
+  float overlap = 0;
+  /// On Hopper, the share of its first weights that a block sends to L2 early. Negative: the planner's choice.
+  float prefetch = -1;
+  /// [E] int32 or int64, which makes the product grouped: `a` is [M, K], `b` is [E, K, N], and the rows from
+  /// offsets[e - 1] up to offsets[e] meet b[e]. Rows past the last offset come back as zeros. The CPU refuses offsets
+  /// that decrease or pass M; a GPU clamps them.
+  std::optional<View> offsets{};
+  /// Gives a row of `out` the same bits whatever other rows `a` has, at some cost in speed.
+  bool batch_invariant = false;
+  /// On a GPU, the product's kernel launches at most this many blocks, and so leaves the other SMs free. 0: no limit.
+  int max_sms = 0;
+};
+
+/// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up` and `offsets`.
+GEMM8_API Dims output_shape(const Matmul& product);
+
+}  // namespace gemm8
