@@ -39,7 +39,7 @@ add_library(gemm8 SHARED
   src/cpu/quantize.cpp
   src/plan/choose.cpp
   src/plan/plan.cpp
-  src/plan/staging.cpp
+  src/plan/repack.cpp
   src/plan/steps.cpp
   src/plan/tuning.cpp
   src/plan/tuning_file.cpp)

@@ -14,8 +14,27 @@ enum class Accumulate : std::uint8_t {
   fast,     ///< The short sum runs over all of K.
 };
 
-/// `swiglu` and `geglu` (tanh form) are gated: activation(a @ gate) * (a @ up).
-enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, swiglu, geglu };
+/// Those with `glu` in their name are gated: activation(a @ gate) * (a @ up).
+enum class Activation : std::uint8_t {
+  none,
+  relu,
+  gelu,  ///< The erf form.
+  gelu_tanh,
+  silu,
+  swiglu,
+  geglu,       ///< The tanh form.
+  quick_gelu,  ///< x * sigmoid(1.702 * x)
+  relu2,       ///< relu(x) squared
+  geglu_erf,
+  clamped_swiglu,  ///< See `GateClamp`.
+};
+
+/// With g = min(gate, limit), `clamped_swiglu` is g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + up_offset).
+struct GateClamp {
+  float limit = 7;
+  float alpha = 1;
+  float up_offset = 0;
+};
 
 enum class Backend : std::uint8_t { automatic, native, cublaslt };
 
@@ -60,6 +79,7 @@ struct Matmul {
   bool batch_invariant = false;
   /// On a GPU, the product's kernel launches at most this many blocks, and so leaves the other SMs free. 0: no limit.
   int max_sms = 0;
+  GateClamp clamp{};  ///< Read only under `Activation::clamped_swiglu`.
 };
 
 /// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up` and `offsets`.

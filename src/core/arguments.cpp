@@ -109,7 +109,7 @@ void Arguments::check_one_element(const char* name, const View& view, std::initi
 }
 
 void Arguments::check_addend(const View& addend, const Dims& output_shape) const {
-  check("addend", addend, kWideTypes);
+  check("addend", addend, kUnquantizedTypes);
   if (!broadcasts_to(addend.shape, output_shape))
     refuse("addend has shape ", addend.shape, ", which does not broadcast to the output's ", output_shape, ".");
 }
@@ -137,7 +137,7 @@ ScaleGrid Arguments::scale(const char* name, const Scale& scale, const char* ope
     return result;
   }
   const View& grid = *scale.grid;
-  check(name, grid, kWideTypes);
+  check(name, grid, kUnquantizedTypes);
   const Dims& shape = operand.shape;
   const int rank = shape.size();
   const int along_k = rank > 1 && k_axis == KAxis::second_last ? rank - 2 : rank - 1;
@@ -153,7 +153,8 @@ ScaleGrid Arguments::scale(const char* name, const Scale& scale, const char* ope
     for (int axis = 0; fits && axis < rank; ++axis) {
       const std::int64_t size = grid.shape[axis];
       const bool by_element = axis != along_k && size == shape[axis];
-      const bool by_group = axis >= rank - 2 && size == ceil_div(shape[axis], kGroup);
+      const bool by_group =
+          axis >= rank - 2 && size == ceil_div(shape[axis], axis == along_k ? format_of(operand.dtype).group : kGroup);
       fits = size == 1 || by_element || by_group;
       if (axis == along_rows && size > 1 && !by_element) result.row_shift = kGroupShift;
     }

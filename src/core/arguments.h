@@ -8,11 +8,6 @@
 namespace gemm8::detail {
 
 constexpr std::int64_t kSizeLimit = std::int64_t{1} << 31;
-inline constexpr std::initializer_list<DType> kWideTypes{DType::fp32, DType::bf16, DType::fp16};
-inline constexpr std::initializer_list<DType> k8BitTypes{DType::e4m3, DType::e5m2, DType::int8};
-inline constexpr std::initializer_list<DType> kNumberTypes{DType::e4m3, DType::e5m2, DType::int8,
-                                                           DType::bf16, DType::fp16, DType::fp32};
-inline constexpr std::initializer_list<DType> kIndexTypes{DType::int32, DType::int64};
 
 bool broadcasts_to(const Dims& shape, const Dims& target);
 std::int64_t element_count(const Dims& shape);

@@ -9,12 +9,10 @@ namespace {
 
 constexpr int kInt8KLimit = 1 << 17;  // 128 * 128 * K must fit an int32
 
-bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
-
 struct Sizes {
   Dims batch;
   std::int64_t m, n, k;  // n counts the output's columns
-  bool grouped;
+  bool segmented;
 };
 
 Sizes sizes_of(const Matmul& product) {
@@ -26,7 +24,7 @@ Sizes sizes_of(const Matmul& product) {
               .m = a.size() > 1 ? a[a.size() - 2] : 1,
               .n = b.size() > 1 ? b[b.size() - 1] : 1,
               .k = a[a.size() - 1],
-              .grouped = product.offsets.has_value()};
+              .segmented = product.offsets.has_value()};
   if (const std::int64_t b_k = b[std::max(b.size() - 2, 0)]; b_k != sizes.k)
     refuse("a is ", a, " and b is ", b, ", so K is both ", sizes.k, " and ", b_k,
            ". b must be [K, N]: transpose a weight that is stored as [N, K].");
@@ -62,12 +60,23 @@ Matrix output_matrix(const Arguments& arguments, const Matmul& product, const Vi
 }
 
 void check_operand_types(DType a, DType b, std::int64_t k) {
-  const bool weight_only = size_of(a) == 2 && size_of(b) == 1;
+  const bool weight_only = format_of(a).bits == 16 && format_of(b).quantized();
   if (a != b && !(is_fp8(a) && is_fp8(b)) && !weight_only)
     refuse("a has dtype ", a, " and b has dtype ", b,
            ". Use two FP8 types, the same type twice, or a bf16 or fp16 a with an 8-bit b.");
   if (a == DType::int8 && k >= kInt8KLimit)
     refuse("K is ", k, ", but int8 x int8 is summed in int32, so K must be below 131072 (2^17). Split the call.");
+}
+
+Nonlinearity describe_activation(const Matmul& product) {
+  Nonlinearity activation = kActivations[static_cast<int>(product.activation)].computes;
+  if (!activation.clamped) return activation;
+  const auto [limit, alpha, up_offset] = product.clamp;
+  if (!(limit > 0) || !(alpha > 0) || !std::isfinite(alpha) || !std::isfinite(up_offset))
+    refuse("the clamped SwiGLU has limit ", limit, ", alpha ", alpha, " and up_offset ", up_offset,
+           ". Use a limit above 0, a finite alpha above 0, and a finite up_offset.");
+  activation.limit = limit, activation.slope = alpha, activation.up_offset = up_offset;
+  return activation;
 }
 
 struct ProjectionNames {
@@ -81,17 +90,17 @@ Projection describe_projection(const Arguments& arguments, const Sizes& sizes, P
                         .bias = {}};
   if (sizes.k <= 1) projection.b.col_stride = 1;
   if (bias) {
-    arguments.check(names.bias, *bias, kWideTypes);
+    arguments.check(names.bias, *bias, kUnquantizedTypes);
     const std::int64_t width = b.shape.size() > 1 ? b.shape[b.shape.size() - 1] : 1;
     Dims widest = sizes.batch;
     widest.push_back(1);
     widest.push_back(width);
-    const bool row_for_each_group = sizes.grouped && bias->shape == Dims{sizes.batch[0], width};
-    if (!row_for_each_group && !broadcasts_to(bias->shape, widest))
+    const bool row_for_each_segment = sizes.segmented && bias->shape == Dims{sizes.batch[0], width};
+    if (!row_for_each_segment && !broadcasts_to(bias->shape, widest))
       refuse(names.bias, " has shape ", bias->shape, ", but ", names.b, " is ", b.shape, ". Use [", width, "]",
              sizes.batch.size() ? text(" or ", widest) : "", ", or pass a whole matrix as the addend.");
     projection.bias = arguments.matrix(*bias);
-    if (row_for_each_group) std::swap(projection.bias.row_stride, projection.bias.batch_strides[0]);
+    if (row_for_each_segment) std::swap(projection.bias.row_stride, projection.bias.batch_strides[0]);
   }
   return projection;
 }
@@ -132,7 +141,7 @@ void describe_outputs(const Arguments& arguments, const Matmul& product, const D
     arguments.check_addend(*product.addend, shape);
     problem.addend = output_matrix(arguments, product, *product.addend);
   }
-  if (product.out_scale.grid) arguments.check_one_element("out_scale", *product.out_scale.grid, kWideTypes);
+  if (product.out_scale.grid) arguments.check_one_element("out_scale", *product.out_scale.grid, kUnquantizedTypes);
   problem.out_scale = arguments.scale("out_scale", product.out_scale, "out", product.out);
   if (product.amax) {
     arguments.check_one_element("amax", *product.amax, {DType::fp32});
@@ -160,8 +169,7 @@ void describe_outputs(const Arguments& arguments, const Matmul& product, const D
 }  // namespace
 
 Problem describe(const Matmul& product) {
-  if (product.activation > Activation::geglu || product.accumulate > Accumulate::fast ||
-      product.backend > Backend::cublaslt)
+  if (!is_named(product.activation) || product.accumulate > Accumulate::fast || product.backend > Backend::cublaslt)
     refuse("activation, accumulate or backend holds a value that its enum does not name.");
   if (!(product.overlap <= 1)) refuse("overlap is ", product.overlap, ". Use a share up to 1, or a negative number.");
   if (!(product.prefetch <= 1))
@@ -179,7 +187,7 @@ Problem describe(const Matmul& product) {
   problem.m = static_cast<int>(sizes.m);
   problem.n = static_cast<int>(sizes.n);
   problem.k = static_cast<int>(sizes.k);
-  problem.activation = product.activation;
+  problem.activation = describe_activation(product);
   problem.accumulate = product.accumulate;
   problem.backend = product.backend;
   problem.constant_b = product.constant_b;

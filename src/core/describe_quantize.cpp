@@ -40,7 +40,7 @@ void describe_scale(const Arguments& arguments, const Quantize& quantization, Ca
 }
 
 void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& x, Cast& cast) {
-  arguments.check("weight", norm.weight, kWideTypes);
+  arguments.check("weight", norm.weight, kUnquantizedTypes);
   if (norm.weight.shape != Dims{cast.k})
     refuse("weight has shape ", norm.weight.shape, ", but x is ", x.shape, ". Use [", cast.k, "].");
   if (!(norm.eps >= 0)) refuse("eps is ", norm.eps, ", but must be 0 or more.");
@@ -48,7 +48,7 @@ void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& 
   cast.eps = norm.eps;
   cast.batch_invariant = norm.batch_invariant;
   if (norm.residual) {
-    arguments.check_output("residual", *norm.residual, x.shape, kWideTypes);
+    arguments.check_output("residual", *norm.residual, x.shape, kUnquantizedTypes);
     cast.residual = arguments.matrix(*norm.residual);
   }
 }
@@ -87,7 +87,7 @@ Copy describe_upright(const Dequantize& dequantization) {
   const Arguments arguments("data", data, batch_axes(data.shape));
   arguments.check("data", data, k8BitTypes);
   Copy copy = over<Copy>("data", data, arguments);
-  arguments.check_output("out", dequantization.out, data.shape, kWideTypes);
+  arguments.check_output("out", dequantization.out, data.shape, kUnquantizedTypes);
   copy.from = arguments.matrix(data);
   copy.to = arguments.matrix(dequantization.out);
   copy.scale = arguments.scale("scale", dequantization.scale, "data", data);
@@ -99,7 +99,7 @@ Copy describe_upright(const Dequantize& dequantization) {
 Cast describe(const Quantize& quantization) {
   const View& x = quantization.x;
   const Arguments arguments("x", x, batch_axes(x.shape));
-  arguments.check("x", x, kWideTypes);
+  arguments.check("x", x, kUnquantizedTypes);
   Cast cast = over<Cast>("x", x, arguments);
   arguments.check_output("out", quantization.out, x.shape, k8BitTypes);
   cast.x = arguments.matrix(x);

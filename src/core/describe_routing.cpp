@@ -56,16 +56,16 @@ Sorting describe(const SortByExpert& sort) {
 
 Mixing describe(const SumExperts& sum) {
   const Arguments arguments("sorted", sum.sorted, {});
-  arguments.check("the experts' output", sum.sorted, kWideTypes);
+  arguments.check("the experts' output", sum.sorted, kUnquantizedTypes);
   arguments.check("slots", sum.slots, {DType::int32});
-  arguments.check("expert_weights", sum.expert_weights, kWideTypes);
+  arguments.check("expert_weights", sum.expert_weights, kUnquantizedTypes);
   check_rank("sorted", sum.sorted, 2, "[rows, N]");
   check_rank("slots", sum.slots, 2, "[tokens, choices]");
   if (sum.expert_weights.shape != sum.slots.shape)
     refuse("expert_weights has shape ", sum.expert_weights.shape, ". Use ", sum.slots.shape,
            ", a weight for each choice.");
   const Dims shape{sum.slots.shape[0], sum.sorted.shape[1]};
-  arguments.check_output("out", sum.out, shape, kWideTypes);
+  arguments.check_output("out", sum.out, shape, kUnquantizedTypes);
 
   Mixing mixing;
   mixing.device = sum.sorted.device;

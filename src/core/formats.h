@@ -1,9 +1,11 @@
-// The number formats, and conversions that give the same bits on the CPU and the GPU.
+// The stored formats, and conversions that give the same bits on the CPU and the GPU. A new format is a row of
+// `format_of`, a branch of `decode` and `encode`, and a place in the sets at the end.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 
 #include "gemm8/view.h"
@@ -42,19 +44,58 @@ GEMM8_INLINE To bits_as(From from) {
   return to;
 }
 
-/// A hex digit for each type, the first in the lowest.
+constexpr int kGroupShift = 7, kGroup = 1 << kGroupShift;  // elements along an axis that share a scale
+
+/// How real values are stored: real = (element - zero point) * scale. Sizes, steps along K and the copies that a plan
+/// makes all follow from this, and not from the type's name.
+struct Format {
+  const char* name;
+  int bits;                        // of one element
+  float largest = INFINITY;        // the element to which a quantiser maps the largest magnitude
+  int group = kGroup;              // elements along K that share a scale, where scales vary along K
+  DType scale_type = DType::fp32;  // as kernels read it
+  bool zero_point = false;         // whether each scale comes with one
+
+  GEMM8_INLINE constexpr bool quantized() const { return bits < 16; }
+  GEMM8_INLINE constexpr int elements_in(int bytes) const { return 8 * bytes / bits; }
+  GEMM8_INLINE constexpr std::int64_t bytes_of(std::int64_t elements) const { return (elements * bits + 7) / 8; }
+};
+
+GEMM8_INLINE constexpr Format format_of(DType type) {
+  switch (type) {
+      // clang-format off
+    case DType::e4m3:  return {"e4m3", 8, 448};
+    case DType::e5m2:  return {"e5m2", 8, 57344};
+    case DType::int8:  return {"int8", 8, 127};
+    case DType::bf16:  return {"bf16", 16};
+    case DType::fp16:  return {"fp16", 16};
+    case DType::fp32:  return {"fp32", 32};
+    case DType::int32: return {"int32", 32};
+    case DType::int64: return {"int64", 64};
+      // clang-format on
+  }
+  return {nullptr, 0};
+}
+
+/// A hex digit of bytes for each type, the first in the lowest. A kernel shifts this where a switch would branch.
+constexpr std::uint32_t kPackedSizes = [] {
+  std::uint32_t sizes = 0;
+  for (int type = 0; format_of(static_cast<DType>(type)).name; ++type)
+    sizes |= static_cast<std::uint32_t>(format_of(static_cast<DType>(type)).bits / 8) << 4 * type;
+  return sizes;
+}();
+
 GEMM8_INLINE constexpr int size_of(DType type) {
-  return static_cast<int>(0x84422111U >> 4 * static_cast<int>(type) & 15);
+  return static_cast<int>(kPackedSizes >> 4 * static_cast<int>(type) & 15);
 }
 GEMM8_INLINE constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
-/// The largest finite value of an 8-bit format.
+/// Of an 8-bit format. It selects, so that a kernel needs no table.
 GEMM8_INLINE constexpr float largest(DType type) {
-  return type == DType::e4m3 ? 448.F : type == DType::e5m2 ? 57344.F : 127.F;
+  return type == DType::e4m3   ? format_of(DType::e4m3).largest
+         : type == DType::e5m2 ? format_of(DType::e5m2).largest
+                               : format_of(DType::int8).largest;
 }
-constexpr const char* name_of(DType type) {
-  constexpr const char* kNames[]{"e4m3", "e5m2", "int8", "bf16", "fp16", "fp32", "int32", "int64"};
-  return kNames[static_cast<int>(type)];
-}
+constexpr const char* name_of(DType type) { return format_of(type).name; }
 
 /// The integer that holds one element.
 template <DType Type>
@@ -75,6 +116,7 @@ GEMM8_INLINE float half_to_float(std::uint16_t bits) {
 
 template <DType Type>
 GEMM8_INLINE float decode(Bits<Type> bits) {
+  static_assert(!format_of(Type).zero_point, "callers multiply this by the scale, and subtract nothing");
   if constexpr (Type == DType::e4m3) {
     const float value = half_to_float(static_cast<std::int8_t>(bits) * 128 & 0xBF80) * 256;
     return (bits & 0x7F) == 0x7F ? NAN : value;
@@ -154,6 +196,13 @@ GEMM8_INLINE float keep_non_finite(float scaled, float source) { return fabsf(so
 /// |value|, or 0 where it is not finite.
 GEMM8_INLINE float finite_magnitude(float value) { return fabsf(value) < INFINITY ? fabsf(value) : 0.F; }
 
+// The sets of types that arguments take, in the order that errors list them.
+inline constexpr std::initializer_list<DType> kUnquantizedTypes{DType::fp32, DType::bf16, DType::fp16};
+inline constexpr std::initializer_list<DType> k8BitTypes{DType::e4m3, DType::e5m2, DType::int8};
+inline constexpr std::initializer_list<DType> kNumberTypes{DType::e4m3, DType::e5m2, DType::int8,
+                                                           DType::bf16, DType::fp16, DType::fp32};
+inline constexpr std::initializer_list<DType> kIndexTypes{DType::int32, DType::int64};
+
 template <DType Type>
 using TypeTag = std::integral_constant<DType, Type>;
 
@@ -169,7 +218,7 @@ GEMM8_INLINE void with_type_among(DType type, Body&& body) {
   body(TypeTag<First>{});
 }
 template <class Body>
-GEMM8_INLINE void with_wide_type(DType type, Body&& body) {
+GEMM8_INLINE void with_unquantized_type(DType type, Body&& body) {
   with_type_among<DType::bf16, DType::fp16, DType::fp32>(type, body);
 }
 template <class Body>

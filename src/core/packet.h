@@ -6,15 +6,17 @@
 namespace gemm8::detail {
 
 template <DType Type, int N>
-struct alignas(N* size_of(Type) < 16 ? N * size_of(Type) : 16) Packet {
-  static constexpr int kPerWord = 4 / size_of(Type), kBits = 8 * size_of(Type), kWords = N / kPerWord;
+struct alignas(N* size_of(Type) < 4     ? 4
+               : N * size_of(Type) < 16 ? N * size_of(Type)
+                                        : 16) Packet {
+  static constexpr int kPerWord = 4 / size_of(Type), kBits = 8 * size_of(Type), kWords = ceil_div(N, kPerWord);
 
   GEMM8_INLINE static Packet of(const float (&values)[N]) {
     Packet packet;
     GEMM8_UNROLL
     for (int word = 0; word < kWords; ++word) {
       const float* from = values + word * kPerWord;
-      if constexpr (kPerWord == 1)
+      if constexpr (kPerWord == 1 || N == 1)
         packet.words[word] = encode<Type>(from[0]);
       else if constexpr (kPerWord == 2)
         packet.words[word] = encode_pair<Type>(from[0], from[1]);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/activation.h"
 #include "core/formats.h"
 #include "gemm8/matmul.h"
 #include "gemm8/quantize.h"
@@ -10,7 +11,6 @@
 namespace gemm8::detail {
 
 constexpr int kMaxBatchRank = Dims::kMaxRank - 2;
-constexpr int kGroupShift = 7, kGroup = 1 << kGroupShift;  // elements along an axis that share a scale
 
 /// The batch axes that a problem's matrices share, innermost first.
 struct Batch {
@@ -44,6 +44,7 @@ struct Matrix {
   bool present = false;
   std::int64_t batch_strides[kMaxBatchRank]{};
 
+  GEMM8_INLINE Format format() const { return format_of(dtype); }
   GEMM8_INLINE char* address(const Batch& batch, unsigned index, std::int64_t row = 0, std::int64_t col = 0) const {
     return data + (batch.offset(index, batch_strides) + row * row_stride + col * col_stride) * size_of(dtype);
   }
@@ -65,7 +66,7 @@ struct ScaleGrid : Matrix {
 
   GEMM8_INLINE bool varies_along_k() const { return col_stride != 0; }
   GEMM8_INLINE bool varies_by_row() const { return row_stride != 0 && row_shift == 0; }
-  /// Plans widen narrower grids to fp32 before anything reads them.
+  /// Plans widen narrower grids to their format's `scale_type` before anything reads them.
   GEMM8_INLINE float* entry(const Batch& batch, unsigned index) const {
     return reinterpret_cast<float*>(data) + batch.offset(index, batch_strides);
   }
@@ -89,11 +90,18 @@ struct Projection {
   bool operator==(const Projection&) const = default;
 };
 
+/// The optional steps that a product asks of `finish_run`.
+struct Finishing {
+  const Nonlinearity& activation;
+  bool biased = false, rounds_before_bias = false, keeps_before_bias = false;
+  bool adds = false, tracks_amax = false, exact = false;
+};
+
 /// A `Matmul`. Both operands have K along their columns.
 struct Problem {
   Device device = Device::cpu();
   int m = 0, n = 0, k = 0;  // n counts the output's columns
-  Activation activation = Activation::none;
+  Nonlinearity activation;
   Accumulate accumulate = Accumulate::precise;
   Backend backend = Backend::automatic;
   bool constant_b = false, round_before_bias = false, batch_invariant = false;
@@ -103,21 +111,31 @@ struct Problem {
   Matrix a;
   ScaleGrid scale_a;
   Matrix out, addend, amax, out_before_bias;
-  Matrix offsets;  // if present, the batch is of the weights alone, and its entries share out the m rows
+  Matrix offsets;  // if present, the batch is of the weights alone, and each entry meets one segment of the m rows
   ScaleGrid out_scale, out_group_scales;
   Projection weights[2];  // under a gated activation, the gate and the up projection; otherwise only the first
 
-  GEMM8_INLINE bool gated() const { return activation >= Activation::swiglu; }
+  GEMM8_INLINE bool gated() const { return activation.gated; }
   GEMM8_INLINE int projections() const { return gated() ? 2 : 1; }
   /// If so the main loop applies both operands' scales; if not, the epilogue does.
   GEMM8_INLINE bool scales_vary_along_k() const {
     return scale_a.varies_along_k() || weights[0].scale.varies_along_k() ||
            (gated() && weights[1].scale.varies_along_k());
   }
-  GEMM8_INLINE bool grouped() const { return offsets.present; }
-  /// Whether the weights lie as [K, N], which staging allows only where a kernel reads that.
+  GEMM8_INLINE bool segmented() const { return offsets.present; }
+  /// Whether the weights lie as [K, N], which a plan allows only where a kernel reads that.
   bool weights_are_row_major() const { return weights[0].b.col_stride != 1; }
   GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
+  GEMM8_INLINE bool biased() const { return weights[0].bias.present || weights[1].bias.present; }
+  GEMM8_INLINE Finishing finishing() const {
+    return {activation,
+            biased(),
+            round_before_bias,
+            out_before_bias.present,
+            addend.present,
+            amax.present,
+            accumulate == Accumulate::exact};
+  }
   GEMM8_INLINE bool limits_blocks() const { return max_blocks < INT32_MAX; }
   bool empty() const { return batch.count == 0 || m == 0 || n == 0; }
 

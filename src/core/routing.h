@@ -47,7 +47,7 @@ struct Mixing {
   GEMM8_INLINE Choice choice(std::int64_t token, std::int64_t index) const {
     if (index >= top_k) return {-1, 0};
     Choice found{int32_at(slots, token, index), 0};
-    with_wide_type(weights.dtype, [&](auto type) {
+    with_unquantized_type(weights.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
       found.weight = decode<kType>(*reinterpret_cast<const Bits<kType>*>(weights.address({}, 0, token, index)));
     });

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "core/epilogue.h"
+#include "core/destination.h"
 #include "core/text.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
@@ -14,10 +14,10 @@ namespace {
 
 constexpr int kRun = 64;
 
-/// The dense product of one group's rows.
-Problem group_of(Problem problem, int group, int begin, int end) {
+/// The dense product of one segment's rows.
+Problem segment_of(Problem problem, int entry, int begin, int end) {
   problem.visit_others([&](Matrix& matrix) {
-    if (matrix.present) matrix.data = matrix.address(problem.batch, group);
+    if (matrix.present) matrix.data = matrix.address(problem.batch, entry);
   });
   problem.visit_rows([&]<class Part>(Part& part) {
     if constexpr (std::is_same_v<Part, ScaleGrid>)
@@ -33,17 +33,17 @@ Problem group_of(Problem problem, int group, int begin, int end) {
 
 }  // namespace
 
-void for_each_group(const Problem& problem, const std::function<void(const Problem&)>& multiply) {
+void for_each_segment(const Problem& problem, const std::function<void(const Problem&)>& multiply) {
   std::vector<int> ends{0};
-  for (int group = 0; group < problem.batch.count; ++group) {
-    const std::int64_t end = index_at(problem.offsets, 0, group);
+  for (int entry = 0; entry < problem.batch.count; ++entry) {
+    const std::int64_t end = index_at(problem.offsets, 0, entry);
     if (end < ends.back() || end > problem.m)
-      refuse("offsets[", group, "] is ", end, ", but must be from ", ends.back(), " to ", problem.m,
+      refuse("offsets[", entry, "] is ", end, ", but must be from ", ends.back(), " to ", problem.m,
              ". Offsets are the rows where groups end: they never decrease, or pass the rows of a.");
     ends.push_back(static_cast<int>(end));
   }
-  for (int group = 0; group < problem.batch.count; ++group)
-    if (ends[group] < ends[group + 1]) multiply(group_of(problem, group, ends[group], ends[group + 1]));
+  for (int entry = 0; entry < problem.batch.count; ++entry)
+    if (ends[entry] < ends[entry + 1]) multiply(segment_of(problem, entry, ends[entry], ends[entry + 1]));
   for (int row = ends.back(); row < problem.m; ++row)
     for (std::int64_t col = 0; col < problem.n; col += kRun) clear_run<kRun>(problem, row, static_cast<int>(col));
 }
@@ -78,7 +78,7 @@ void launch(const Mixing& mixing, const Context& context) {
                   const auto row_of = [&](const Matrix& matrix, std::int64_t row) {
                     return Row(matrix, {}, 0, static_cast<int>(row), mixing.k);
                   };
-                  for (int group = 0; group < ceil_div(mixing.k, kGroup); ++group) {
+                  for (int entry = 0; entry < ceil_div(mixing.k, kGroup); ++entry) {
                     float sums[kGroup]{}, values[kGroup];
                     if (mixing.addend.present) row_of(mixing.addend, token).read(group, sums);
                     for (int index = 0; index < mixing.top_k; ++index) {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <numeric>
 
-#include "core/epilogue.h"
+#include "core/column_terms.h"
 #include "cpu/experts.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
@@ -37,6 +37,19 @@ struct Tiling {
   bool by_dots;
   int panel_tokens, depth, tiles_m, tokens, weights, tiles_n;
   std::int64_t tasks;
+};
+
+/// A group of one token's columns, with the steps that a microkernel does in vectors.
+struct VectorRun : TermsRun<kGroup> {
+  /// `finish_run` would look for the amax one value at a time.
+  static constexpr Recipe kRecipe{.bias = When::always, .amax = When::never};
+
+  static constexpr bool fuses_bias(int /*side*/) { return false; }  // x86-64's baseline has no such instruction
+  void activate(float (&values)[kGroup], const Nonlinearity& activation) const { kernel.activate(values, activation); }
+  void addends(float (&values)[kGroup]) const { part_of(problem.addend).read(0, values); }
+  Row part_of(const Matrix& matrix) const { return {matrix, problem.batch, batch_index, row, count, col}; }
+
+  const Microkernel& kernel;
 };
 
 /// One thread's scratch memory, and the work on one tile.
@@ -136,6 +149,7 @@ class Worker {
   void write_tile() {
     constexpr int kRun = kGroup;
     const float out_scale = problem_.out_scale.at(problem_.batch, 0, 0);
+    const Destination destination(problem_, batch_index_);
     for (int col = 0; col < cols_; col += kRun) {
       const int count = std::min(kRun, cols_ - col);
       ColumnTerms<kRun> terms{};
@@ -143,35 +157,28 @@ class Worker {
       std::ptrdiff_t places[kRun];
       for (int i = 0; i < kRun; ++i) places[i] = sum_at(0, 0, col + std::min(i, count - 1)) - sums_.get();
       for (int row = 0; row < rows_; ++row) {
-        const Place at{first_row_ + row, first_col_ + col, true};
-        float values[2][kRun]{};
+        float unscaled[2][kRun]{}, values[kRun];
         for (int side = 0; side < problem_.projections(); ++side) {
           const double* sums = sum_at(side, row, 0);
-          for (int i = 0; i < kRun; ++i) values[side][i] = static_cast<float>(sums[places[i]]);
+          for (int i = 0; i < kRun; ++i) unscaled[side][i] = static_cast<float>(sums[places[i]]);
         }
-        terms.finish(problem_, values, epilogue_scale(problem_, problem_.scale_a, batch_index_, at.row), batch_index_,
-                     at, count, kernel_.activate);
-        write_run(values[0], at, count, out_scale);
+        const RowRun place{problem_, destination, batch_index_, first_row_ + row, first_col_ + col, count};
+        const VectorRun run{{place, terms, unscaled}, kernel_};
+        finish_run<VectorRun::kRecipe>(problem_.finishing(), run, values);
+        write_run(values, run, out_scale);
       }
     }
   }
 
-  void write_run(float (&values)[kGroup], Place at, int count, float out_scale) {
-    const auto part_of = [&](const Matrix& matrix) {
-      return Row(matrix, problem_.batch, batch_index_, at.row, count, at.col);
-    };
-    if (problem_.addend.present) {
-      float addend[kGroup];
-      part_of(problem_.addend).read(0, addend);
-      for (int i = 0; i < kGroup; ++i) values[i] += addend[i];
-    }
+  void write_run(float (&values)[kGroup], const VectorRun& run, float out_scale) {
     if (problem_.amax.present || problem_.out_group_scales.present) {
-      std::fill(values + count, values + kGroup, 0.F);
+      std::fill(values + run.count, values + kGroup, 0.F);
       const float amax = kernel_.amax(values);
       amax_ = std::max(amax_, amax);
-      if (problem_.out_group_scales.present) out_scale = 1 / settle_group_scale(problem_, amax, batch_index_, at);
+      if (problem_.out_group_scales.present)
+        out_scale = 1 / settle_group_scale(problem_, amax, batch_index_, {run.row, run.col, true});
     }
-    part_of(problem_.out).write(0, values, out_scale);
+    run.part_of(problem_.out).write(0, values, out_scale);
   }
 
   const Problem& problem_;
@@ -194,13 +201,15 @@ class CpuKernel final : public Kernel {
 
   bool runs_on(const DeviceInfo& device) const override { return !device.device.is_cuda(); }
 
+  Layouts reads(const Problem&) const override { return {.row_alignment = 0}; }
+
   void propose(const Problem&, const DeviceInfo&, std::vector<Candidate>& found) const override {
     found.push_back({{.kernel = name()}, cost_});
   }
 
   void launch(const Problem& problem, const Config& config, const Context& context) const override {
-    if (problem.grouped())
-      return for_each_group(problem, [&](const Problem& group) { launch(group, config, context); });
+    if (problem.segmented())
+      return for_each_segment(problem, [&](const Problem& segment) { launch(segment, config, context); });
     const int threads = thread_count(context.stream, 1.0 * problem.batch.count * problem.n * (problem.k + 16.0) *
                                                          ceil_div(problem.m, kFewTokens) / 4);
     const Tiling tiling(problem, microkernel_, threads);

@@ -25,7 +25,7 @@ struct Microkernel {
   float (*amax)(const float* values);
   /// to = values / scale for a group, rounded to `dtype`.
   void (*narrow)(const float* values, float scale, DType dtype, void* to);
-  void (*activate)(float (&values)[kGroup], Activation activation);
+  void (*activate)(float (&values)[kGroup], const Nonlinearity& activation);
 };
 
 extern const Microkernel kPortable, kAvx2, kAvx512, kNeon;

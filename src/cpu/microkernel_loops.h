@@ -5,7 +5,7 @@
 // Each includer's `Isa` is in an unnamed namespace, which keeps one set's code out of another's callers.
 #pragma once
 
-#include "core/epilogue.h"
+#include "core/activation.h"
 #include "cpu/microkernel.h"
 
 namespace gemm8::detail::cpu {
@@ -140,7 +140,9 @@ struct Loops {
     });
   }
 
-  static void activate_group(float (&values)[kGroup], Activation activation) { activate<false>(values, activation); }
+  static void activate_group(float (&values)[kGroup], const Nonlinearity& activation) {
+    activate<false>(values, activation);
+  }
 
   static constexpr Microkernel named(const char* name) {
     return {name, kPair, widen, multiply, dot, amax, narrow, activate_group};

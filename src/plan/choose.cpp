@@ -69,6 +69,21 @@ std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& devi
   return found;
 }
 
+Layouts layouts_read(const Problem& problem, const DeviceInfo& device) {
+  Layouts all{.row_alignment = 0};
+  for (const auto& kernel : kernel_table()) {
+    if (!serves(*kernel, problem, device)) continue;
+    const Layouts own = kernel->reads(problem);
+    all.row_alignment = std::max(all.row_alignment, own.row_alignment);
+    all.row_major_strip = std::max(all.row_major_strip, own.row_major_strip);
+    all.strided_addend &= own.strided_addend;
+    all.needs_widened_tokens |= own.needs_widened_tokens;
+    all.beats_widening |= own.beats_widening;
+    all.as_given |= own.as_given;
+  }
+  return all;
+}
+
 Choice choose(const Problem& problem, const DeviceInfo& device) {
   const std::vector<Candidate> found = candidates(problem, device);
   const Candidate* tuned = tuning::pick(problem, device, found);

@@ -8,6 +8,9 @@ namespace gemm8::detail {
 /// Refuses a problem that no kernel of its back end can compute.
 GEMM8_API std::vector<Candidate> candidates(const Problem& problem, const DeviceInfo& device);
 
+/// What the kernels that might serve the problem read, taken together.
+Layouts layouts_read(const Problem& problem, const DeviceInfo& device);
+
 struct Choice {
   Config config;
   bool tuned = false;

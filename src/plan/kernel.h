@@ -26,7 +26,18 @@ struct Context {
   void* scratch;  // this step's part of the workspace
 };
 
-/// One way to compute products. The problems that it sees are folded, not empty, and have fp32 scales.
+/// What a kernel reads in place and at full speed. A plan repacks the rest into its workspace first.
+struct Layouts {
+  int row_alignment = 16;      // bytes, for operands with K contiguous; 0 takes any strides and addresses
+  int row_major_strip = 0;     // if set, it also reads weights that lie as [K, N], in whole strips of so many columns
+  bool strided_addend = true;  // false if the addend needs N contiguous
+  // For FP8 tokens under `Accumulate::exact`: whether it needs a 16-bit copy, or ends sooner than one is worth.
+  bool needs_widened_tokens = false, beats_widening = false;
+  bool as_given = false;  // never repack its operands
+};
+
+/// One way to compute products. The problems that it sees are folded, not empty, and, except in `reads`,
+/// repacked as it asked.
 class Kernel {
  public:
   explicit Kernel(std::string name) : name_(std::move(name)) {}
@@ -35,6 +46,7 @@ class Kernel {
   const std::string& name() const { return name_; }
 
   virtual bool runs_on(const DeviceInfo& device) const = 0;
+  virtual Layouts reads(const Problem&) const { return {}; }
   /// Null if it can compute the problem.
   virtual const char* why_not(const Problem&) const { return nullptr; }
   /// Adds the configurations worth considering, with their estimated times.

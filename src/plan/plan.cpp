@@ -113,12 +113,12 @@ std::vector<Candidate> candidates(const Matmul& product) {
   const Problem layout = layout_of(describe(product));
   if (layout.empty()) return {};
   const DeviceInfo& device = device_info(layout.device);
-  return candidates(ProductSteps::staged(layout, device), device);
+  return candidates(ProductSteps::repacked(layout, device), device);
 }
 
 std::optional<tuning::Case> tuning::case_of(const Matmul& product) {
   const Problem layout = layout_of(describe(product));
-  return layout.empty() ? std::nullopt : case_of(ProductSteps::staged(layout, device_info(layout.device)));
+  return layout.empty() ? std::nullopt : case_of(ProductSteps::repacked(layout, device_info(layout.device)));
 }
 
 Plan plan_with(const Matmul& product, const Config& config) {

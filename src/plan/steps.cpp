@@ -38,7 +38,7 @@ bool has_no_rows(const Operation& operation) {
 }
 
 std::string sizes_of(const Problem& problem) {
-  return text(problem.grouped()         ? text(problem.batch.count, " groups, ")
+  return text(problem.segmented()       ? text(problem.batch.count, " groups, ")
               : problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ")
                                         : "",
               "M ", problem.m, ", N ", problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ",
@@ -75,7 +75,7 @@ Cast group_cast(const Problem& problem, const Matrix& unquantized) {
   cast.m = problem.m;
   cast.k = problem.n;
   cast.scaling = Scaling::group;
-  cast.batch = problem.grouped() ? Batch{} : problem.batch;
+  cast.batch = problem.segmented() ? Batch{} : problem.batch;
   cast.x = unquantized;
   cast.out = problem.out;
   cast.scale = problem.out_group_scales;
@@ -85,7 +85,7 @@ Cast group_cast(const Problem& problem, const Matrix& unquantized) {
 }  // namespace
 
 CopySteps::CopySteps(Copy copy, const DeviceInfo&, WorkspaceLayout& workspace) {
-  if (!has_no_rows(copy) && copy.k > 0) repacks_ = stage(copy, workspace);
+  if (!has_no_rows(copy) && copy.k > 0) repacks_ = plan_repacks(copy, workspace);
 }
 
 std::string CopySteps::explain() const { return lines_of(repacks_) + "dequantize\n"; }
@@ -99,7 +99,7 @@ void CopySteps::run(Copy copy, const Context& context) const {
 CastSteps::CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace) {
   summary_ = summary_of(cast, cast.norm_weight.present ? "rms_norm and quantize" : "quantize");
   if (!has_no_rows(cast) && cast.k > 0) {
-    repacks_ = stage(cast, workspace);
+    repacks_ = plan_repacks(cast, workspace);
     fold(cast);
     if (cast.norm_weight.present && (cast.scaling == Scaling::tensor || cast.scaling == Scaling::block))
       normed_ = Temporary::packed(cast.out, DType::fp32, cast.batch, cast.m, cast.k, workspace);
@@ -150,9 +150,9 @@ template class PlainSteps<TwoWayCast>;
 template class PlainSteps<Sorting>;
 template class PlainSteps<Mixing>;
 
-Problem ProductSteps::staged(Problem problem, const DeviceInfo& device) {
+Problem ProductSteps::repacked(Problem problem, const DeviceInfo& device) {
   WorkspaceLayout unused;
-  stage(problem, device.is_hopper(), unused);
+  plan_repacks(problem, device, unused);
   fold(problem);
   return problem;
 }
@@ -163,7 +163,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
     summary_ = "nothing to run: the output is empty\n";
     return;
   }
-  repacks_ = stage(problem, device.is_hopper(), workspace);
+  repacks_ = plan_repacks(problem, device, workspace);
   fold(problem);
   constant_b_ = problem.constant_b;
   const Choice choice = forced ? Choice{*forced} : choose(problem, device);
@@ -171,7 +171,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
   scratch_offset_ = workspace.reserve(kernel_->scratch_bytes(problem));
-  if (problem.grouped() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
+  if (problem.segmented() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
   summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
                    choice.tuned ? ", tuned" : "", ")\n");
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)

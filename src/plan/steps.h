@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "plan/kernel.h"
-#include "plan/staging.h"
+#include "plan/repack.h"
 
 namespace gemm8::detail {
 
@@ -51,7 +51,7 @@ class ProductSteps {
   void run(Problem& problem, const Context& context) const;
 
   /// The problem as a kernel gets it.
-  static Problem staged(Problem problem, const DeviceInfo& device);
+  static Problem repacked(Problem problem, const DeviceInfo& device);
 
  private:
   std::vector<Repack> repacks_;

@@ -71,29 +71,29 @@ std::pair<std::int64_t, std::int64_t> token_range(std::int64_t m) {
   return {last - width + 1, last};
 }
 
-std::optional<Case> case_of(const Problem& staged) {
-  if (staged.k == 0 || staged.backend == Backend::cublaslt || staged.out_group_scales.present || staged.grouped() ||
-      staged.batch_invariant || staged.limits_blocks() || ignores_tables())
+std::optional<Case> case_of(const Problem& repacked) {
+  if (repacked.k == 0 || repacked.backend == Backend::cublaslt || repacked.out_group_scales.present ||
+      repacked.segmented() || repacked.batch_invariant || repacked.limits_blocks() || ignores_tables())
     return {};
   constexpr const char* kModes[]{"precise", "exact", "fast"};
-  return Case{.a = name_of(staged.a.dtype),
-              .b = name_of(staged.weights[0].b.dtype),
-              .out = name_of(staged.out.dtype),
-              .scales = !staged.scales_vary_along_k()             ? "row"
-                        : staged.weights[0].scale.varies_by_row() ? "group"
-                                                                  : "block",
-              .accumulate = kModes[static_cast<int>(staged.accumulate)],
-              .gated = staged.gated(),
-              .constant_b = staged.constant_b,
-              .row_major = staged.weights_are_row_major(),
-              .batch = staged.batch.count,
-              .n = std::int64_t{staged.n} * staged.projections(),
-              .k = staged.k,
-              .m = staged.m};
+  return Case{.a = name_of(repacked.a.dtype),
+              .b = name_of(repacked.weights[0].b.dtype),
+              .out = name_of(repacked.out.dtype),
+              .scales = !repacked.scales_vary_along_k()             ? "row"
+                        : repacked.weights[0].scale.varies_by_row() ? "group"
+                                                                    : "block",
+              .accumulate = kModes[static_cast<int>(repacked.accumulate)],
+              .gated = repacked.gated(),
+              .constant_b = repacked.constant_b,
+              .row_major = repacked.weights_are_row_major(),
+              .batch = repacked.batch.count,
+              .n = std::int64_t{repacked.n} * repacked.projections(),
+              .k = repacked.k,
+              .m = repacked.m};
 }
 
-const Candidate* pick(const Problem& staged, const DeviceInfo& device, std::span<const Candidate> candidates) {
-  const std::optional<Case> key = case_of(staged);
+const Candidate* pick(const Problem& repacked, const DeviceInfo& device, std::span<const Candidate> candidates) {
+  const std::optional<Case> key = case_of(repacked);
   if (!key) return nullptr;
   std::optional<Winner> winner;
   with_table(device, [&](const Table& table) {

@@ -41,10 +41,10 @@ void visit_fields(AnyCase& key, Visitor&& visit) {
 GEMM8_API std::pair<std::int64_t, std::int64_t> token_range(std::int64_t m);
 /// Empty if the product cannot be tuned, or tables are ignored.
 GEMM8_API std::optional<Case> case_of(const Matmul& product);
-std::optional<Case> case_of(const Problem& staged);
+std::optional<Case> case_of(const Problem& repacked);
 
 /// The candidate that the device's table asks for, or null. Only what the planner itself proposes is ever launched.
-const Candidate* pick(const Problem& staged, const DeviceInfo& device, std::span<const Candidate> candidates);
+const Candidate* pick(const Problem& repacked, const DeviceInfo& device, std::span<const Candidate> candidates);
 
 GEMM8_API bool has_entry(Device device, const Case& key);
 /// Takes effect in this process at once. An empty `winner` says that the default is best.

@@ -42,7 +42,7 @@ void for_random_problems(int rounds, Check check) {
     for (const auto& [a, b] : pairs) {
       Problem problem = problem_of(size(20), size(20), 16 * size(12), a, b);
       if (round % 2) problem.scale_a.col_stride = 1;
-      if (round % 3 == 0) problem.activation = Activation::swiglu;
+      if (round % 3 == 0) problem.activation = {.curve = Curve::swish, .gated = true};
       if (round % 5 == 0 && !is_fp8(a)) problem.accumulate = Accumulate::exact;
       if (round % 5 == 1) problem.accumulate = Accumulate::fast;
       SCOPED_TRACE(text("round ", round, ": ", problem.m, " x ", problem.n, " x ", problem.k, ", ", name_of(a), " x ",

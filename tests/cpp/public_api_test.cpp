@@ -23,7 +23,8 @@ static_assert(count_from_zero({DType::e4m3, DType::e5m2, DType::int8, DType::bf1
                                DType::int32, DType::int64}));
 static_assert(count_from_zero({Accumulate::precise, Accumulate::exact, Accumulate::fast}));
 static_assert(count_from_zero({Activation::none, Activation::relu, Activation::gelu, Activation::gelu_tanh,
-                               Activation::silu, Activation::swiglu, Activation::geglu}));
+                               Activation::silu, Activation::swiglu, Activation::geglu, Activation::quick_gelu,
+                               Activation::relu2, Activation::geglu_erf, Activation::clamped_swiglu}));
 static_assert(count_from_zero({Backend::automatic, Backend::native, Backend::cublaslt}));
 static_assert(count_from_zero({Scaling::tensor, Scaling::row, Scaling::group, Scaling::block}));
 
@@ -38,10 +39,15 @@ inline UpProjection fields(const UpProjection& from) {
   return {.b = is<View>(b), .scale_b = is<Scale>(scale_b), .bias = is<optional<View>>(bias)};
 }
 
+inline GateClamp fields(const GateClamp& from) {
+  const auto& [limit, alpha, up_offset] = from;
+  return {.limit = is<float>(limit), .alpha = is<float>(alpha), .up_offset = is<float>(up_offset)};
+}
+
 inline Matmul fields(const Matmul& from) {
   const auto& [a, b, scale_a, scale_b, bias, out, activation, up, addend, out_scale, amax, out_group_scales, accumulate,
                constant_b, backend, out_before_bias, round_before_bias, overlap, prefetch, offsets, batch_invariant,
-               max_sms] = from;
+               max_sms, clamp] = from;
   return {.a = is<View>(a),
           .b = is<View>(b),
           .scale_a = is<Scale>(scale_a),
@@ -63,7 +69,8 @@ inline Matmul fields(const Matmul& from) {
           .prefetch = is<float>(prefetch),
           .offsets = is<optional<View>>(offsets),
           .batch_invariant = is<bool>(batch_invariant),
-          .max_sms = is<int>(max_sms)};
+          .max_sms = is<int>(max_sms),
+          .clamp = is<GateClamp>(clamp)};
 }
 
 inline RmsNorm fields(const RmsNorm& from) {

@@ -164,10 +164,10 @@ class CublasLtKernel final : public Kernel {
     };
     if (!is_fp8(problem.a.dtype) || (problem.a.dtype == DType::e5m2 && weight.b.dtype == DType::e5m2))
       return "takes two FP8 operands, at most one of them e5m2";
-    if (is_fp8(problem.out.dtype) || problem.activation != Activation::none || problem.addend.present ||
+    if (is_fp8(problem.out.dtype) || problem.activation.curve != Curve::identity || problem.addend.present ||
         problem.amax.present || problem.out_scale.present || problem.out_scale.value != 1)
       return "is offered without an activation, addend, amax, out_scale or FP8 output";
-    if (problem.grouped()) return "has no grouped product";
+    if (problem.segmented()) return "has no grouped product";
     if (problem.stops_before_bias()) return "has no round_before_bias or out_before_bias";
     if (problem.accumulate == Accumulate::exact) return "has no exact accumulation";
     if (problem.k == 0 || problem.k % 16 != 0 || problem.n % 16 != 0) return "needs K and N in multiples of 16";
@@ -184,6 +184,9 @@ class CublasLtKernel final : public Kernel {
              "with M contiguous and block scales for b with K contiguous and padded to a multiple of 4";
     return nullptr;
   }
+
+  /// A copy would not be cuBLASLt's own time, so `why_not` refuses what it cannot read.
+  Layouts reads(const Problem&) const override { return {.as_given = true}; }
 
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
     if (!device.is_hopper() && scale_mode(problem) != kOneScale)

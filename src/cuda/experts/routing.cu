@@ -1,8 +1,8 @@
 // The two ends of a mixture of experts: sorting tokens by expert, and adding up what the experts made of them.
 #include <algorithm>
+#include <cub/block/block_scan.cuh>
 
 #include "core/routing.h"
-#include "cuda/experts/scan.cuh"
 #include "cuda/odd_runs.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/runtime.h"
@@ -102,9 +102,11 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
     count_all([&](unsigned choice) { return sorting.expert_of(choice); });
   __syncthreads();
 
-  int total = 0, unused;
+  using Scan = cub::BlockScan<int, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage for_scan;
+  int total = 0, end;
   for (const auto& row : counts) total += row[expert];
-  const int end = scan_block(total, unused, [](int x, int y) { return x + y; });
+  Scan(for_scan).InclusiveSum(total, end);
   if (blockIdx.x == 0 && expert < sorting.experts) int32_at(sorting.offsets, 0, expert) = end;
   int next = end - total;
   for (auto& row : counts) {
@@ -156,7 +158,7 @@ __global__ void __launch_bounds__(kSumThreads, 8) sum_experts(const __grid_const
 
   float sums[kRun]{};
   if (mixing.addend.present)
-    with_wide_type(mixing.addend.dtype, [&](auto type) {
+    with_unquantized_type(mixing.addend.dtype, [&](auto type) {
       load_run<decltype(type)::value, kRun>(mixing.addend.address({}, 0, token, col), mixing.addend.col_stride, count)
           .widen(sums);
     });
@@ -183,7 +185,7 @@ __global__ void __launch_bounds__(kSumThreads, 8) sum_experts(const __grid_const
       for (int j = 0; j < kRun; ++j) sums[j] += weight * decode<Type>(runs[i].bits(j));
     }
   }
-  with_wide_type(mixing.out.dtype, [&](auto type) {
+  with_unquantized_type(mixing.out.dtype, [&](auto type) {
     store_run(Packet<decltype(type)::value, kRun>::of(sums), mixing.out.address({}, 0, token, col),
               mixing.out.col_stride, count);
   });
@@ -206,7 +208,7 @@ void launch(const Mixing& mixing, const Context& context) {
                    mixing};
   const std::int64_t blocks = std::int64_t{mixing.m} * job.across;
   if (blocks == 0) return;
-  with_wide_type(mixing.sorted.dtype, [&](auto type) {
+  with_unquantized_type(mixing.sorted.dtype, [&](auto type) {
     launch_kernel(reinterpret_cast<const void*>(sum_experts<decltype(type)::value>),
                   {.blocks = blocks_for(blocks), .threads = kSumThreads}, &job, context);
   });

@@ -1,4 +1,4 @@
-// A grouped product's rows, cut into tiles that each lie within one group. The offsets are on the device, so a small
+// A grouped product's rows, cut into tiles that each lie within one segment. The offsets are on the device, so a small
 // kernel makes the list, and the product's blocks walk it as they would a dense product's rows.
 #pragma once
 
@@ -9,7 +9,8 @@
 namespace gemm8::detail::cuda {
 
 struct alignas(16) RowTile {
-  int group, row, group_end;
+  int entry;     // of the weights
+  int row, end;  // where the tile starts, and where its segment ends
 };
 
 /// The list in scratch memory.
@@ -22,12 +23,12 @@ struct RowTiles {
 
 /// The longest list that any offsets can give.
 inline int most_row_tiles(const Problem& problem, int tile_rows) {
-  const int groups = std::min(problem.m, problem.batch.count);
-  return groups + (problem.m - groups) / tile_rows;
+  const int segments = std::min(problem.m, problem.batch.count);
+  return segments + (problem.m - segments) / tile_rows;
 }
 
 inline std::size_t row_tiles_bytes(const Problem& problem, int tile_rows) {
-  return problem.grouped() ? (std::size_t{1} + most_row_tiles(problem, tile_rows)) * sizeof(RowTile) : 0;
+  return problem.segmented() ? (std::size_t{1} + most_row_tiles(problem, tile_rows)) * sizeof(RowTile) : 0;
 }
 
 /// Queues the kernel, which also clears the output's rows past the last offset. It clamps each offset to lie between

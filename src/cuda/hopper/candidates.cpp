@@ -28,7 +28,7 @@ struct Proposer {
     if (room == 0 || ((variant.skinny() ? items.cluster : config.splits) > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
     config.band =
-        problem.grouped()
+        problem.segmented()
             ? 1
             : std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
 
@@ -44,7 +44,7 @@ struct Proposer {
       config.prefetch_steps =
           variant.widens() || problem.constant_b ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
-    if (problem.grouped()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
+    if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
     config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
     if (is_legal(variant, problem, config))
@@ -62,14 +62,14 @@ struct Proposer {
     if (problem.m <= variant.tile_m && variant.tile_n <= 32) return;  // too little work to hide a pair's start
     // Shared tokens cannot take the smaller box of a ragged last tile, which is slow without it.
     config.share = Share::tokens;
-    if (problem.n > variant.tile_n / problem.projections() && (problem.m % variant.tile_m == 0 || problem.grouped()))
+    if (problem.n > variant.tile_n / problem.projections() && (problem.m % variant.tile_m == 0 || problem.segmented()))
       offer(config, 1);
   }
 
   void offer_skinny() const {
     const bool has_smaller_twin =
         variant.tile_m > 16 && !variant.row_major && !(size_of(variant.b) == 2 && variant.scales_steps());
-    const int usual_tokens = problem.grouped() ? problem.m / problem.batch.count : problem.m;
+    const int usual_tokens = problem.segmented() ? problem.m / problem.batch.count : problem.m;
     if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
     if (variant.tile_m <= 32 && usual_tokens > 4 * variant.tile_m) return;
     const int steps = ceil_div(problem.k, variant.step_k());

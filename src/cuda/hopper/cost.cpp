@@ -14,9 +14,9 @@ namespace {
 double slower(double x, double y) { return std::sqrt(std::sqrt(x * x * x * x + y * y * y * y)); }
 
 /// What to expect of offsets that the host cannot see: sizes that scatter around their mean, more than by chance alone.
-struct Groups {
-  Groups(const Problem& problem, int tile_m) : entries(problem.batch.count), rows(problem.m), row_tiles(0) {
-    if (!problem.grouped()) return;
+struct Segments {
+  Segments(const Problem& problem, int tile_m) : entries(problem.batch.count), rows(problem.m), row_tiles(0) {
+    if (!problem.segmented()) return;
     const double mean = rows / entries, spread = std::sqrt(2 * (mean + 0.01 * mean * mean));
     const double used = -std::expm1(-mean);
     double tiles = used;
@@ -43,20 +43,20 @@ struct Launch {
         items(variant, problem, config),
         multiprocessors(device.multiprocessors),
         steps(ceil_div(ceil_div(problem.k, variant.step_k()), config.splits)),
-        groups(problem, variant.tile_m),
-        all_tiles(
-            (problem.grouped() ? std::max(1.0, groups.row_tiles) * items.along_n : static_cast<double>(items.count)) *
-            items.cluster),
+        segments(problem, variant.tile_m),
+        all_tiles((problem.segmented() ? std::max(1.0, segments.row_tiles) * items.along_n
+                                       : static_cast<double>(items.count)) *
+                  items.cluster),
         tiles(std::ceil(all_tiles / config.blocks)),
-        tokens(std::min<double>(groups.rows, variant.tile_m)),
+        tokens(std::min<double>(segments.rows, variant.tile_m)),
         token_rows(std::min(problem.m, variant.tile_m) * (variant.widens() ? 2 : 1)) {}
 
   double memory() const {
-    const double m = groups.rows, n = problem.n, k = problem.k;
+    const double m = segments.rows, n = problem.n, k = problem.k;
     const double bytes =
-        groups.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
-                          m * n * size_of(problem.out.dtype));
-    return bytes / model.memory_mb_per_us * (groups.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
+        segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
+                            m * n * size_of(problem.out.dtype));
+    return bytes / model.memory_mb_per_us * (segments.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
            1e6;
   }
 
@@ -148,7 +148,7 @@ struct Launch {
   double second_pass() const {
     constexpr double kLaunch = 2.5, kBytesEach = 9, kBytesPerUs = 3e6;
     if (!problem.out_group_scales.present || holds_whole_groups(variant, problem, config)) return 0;
-    return kLaunch + kBytesEach * groups.entries * groups.rows * problem.n / kBytesPerUs;
+    return kLaunch + kBytesEach * segments.entries * segments.rows * problem.n / kBytesPerUs;
   }
 
   const CostModel& model;
@@ -158,7 +158,7 @@ struct Launch {
   Items items;
   double multiprocessors;
   double steps;  // for each tile
-  Groups groups;
+  Segments segments;
   double all_tiles, tiles;  // in all, and for each block
   double tokens, token_rows;
 };

@@ -27,26 +27,39 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
       across(config.share == Share::tokens   ? 2
              : config.share == Share::scales ? kGroup * problem.projections() / config.tile_n
                                              : 1),
-      along_m(problem.grouped() ? cuda::most_row_tiles(problem, variant.tile_m)
-                                : ceil_div(problem.m, variant.tile_m * down)),
+      along_m(problem.segmented() ? cuda::most_row_tiles(problem, variant.tile_m)
+                                  : ceil_div(problem.m, variant.tile_m * down)),
       along_n(ceil_div(problem.n, config.tile_n / problem.projections() * across)),
-      count(std::int64_t{along_m} * along_n * (problem.grouped() ? 1 : problem.batch.count)),
+      count(std::int64_t{along_m} * along_n * (problem.segmented() ? 1 : problem.batch.count)),
       cluster(down * across * config.splits) {}
 
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config) {
   return variant.skinny() ? config.share == Share::scales : variant.tile_n / problem.projections() % kGroup == 0;
 }
 
-Shortcut shortcut_for(const Variant& variant, const Problem& problem) {
-  if (problem.addend.present || problem.amax.present || problem.out_group_scales.present ||
-      problem.out_before_bias.present)
-    return Shortcut::none;
-  if (problem.out.dtype == DType::e4m3 && !problem.gated()) return Shortcut::activated_to_e4m3;
-  const bool activated = problem.activation != Activation::none || problem.round_before_bias;
-  if (problem.out_scale.present || problem.out_scale.value != 1) return Shortcut::none;
-  if (problem.out.dtype == DType::fp32 && !activated) return Shortcut::fp32;
-  if (problem.out.dtype != variant.usual_output()) return Shortcut::none;
-  return problem.gated() ? Shortcut::gated : activated ? Shortcut::activated : Shortcut::plain;
+Output describe_output(const Variant& variant, const Problem& problem, const Config& config) {
+  // A kernel that cannot quantise by groups writes fp32 to the workspace, for a second launch.
+  const bool deferred = problem.out_group_scales.present && !holds_whole_groups(variant, problem, config);
+  const Matrix &out = deferred ? Matrix{.col_stride = 1, .dtype = DType::fp32} : problem.out, &addend = problem.addend;
+  const int size = size_of(out.dtype), row_bytes = config.tile_n / problem.projections() * size;
+  const auto has_aligned_rows = [&](const Matrix& matrix) {
+    const auto aligned = [&](std::int64_t stride) { return stride * size % 16 == 0; };
+    return matrix.col_stride == 1 && row_bytes % 16 == 0 && aligned(matrix.row_stride) &&
+           std::ranges::all_of(matrix.batch_strides, aligned) && within_tma_limits(matrix, problem.batch);
+  };
+  Output output{};
+  output.aligned = has_aligned_rows(out);
+  output.scaled = problem.out_scale.present || problem.out_scale.value != 1;
+  output.plain = output.aligned && !output.scaled && out.dtype == variant.usual_output() &&
+                 problem.activation == Nonlinearity{} && !problem.stops_before_bias() && !addend.present &&
+                 !problem.amax.present;
+  output.element_bytes = size;
+  output.box_columns = kRowBytes / size;
+  output.whole_boxes = row_bytes / kRowBytes;
+  output.reuses_slots = row_bytes > kOutboxSlots * kRowBytes;
+  output.holds_addend = !variant.skinny() && addend.present && addend.dtype == out.dtype && has_aligned_rows(addend) &&
+                        (problem.m == 1 || addend.row_stride >= problem.n) && !output.reuses_slots;
+  return output;
 }
 
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
@@ -78,7 +91,7 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   const int token_scales = 4 * variant.tile_m, weight_vector = 4 * config.tile_n;
   take(sizeof(TileHeader));
   if (!variant.scales_steps()) layout.token_scales = take(token_scales), layout.weight_scales = take(weight_vector);
-  if (problem.weights[0].bias.present || problem.weights[1].bias.present) layout.bias = take(weight_vector);
+  if (problem.biased()) layout.bias = take(weight_vector);
   if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
   layout.header_bytes = std::exchange(end, 0);
 
@@ -92,23 +105,26 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   if (variant.skinny()) {
     const int octets = ceil_div(std::min(problem.m, variant.tile_m), kOctet),
               octet_bytes = kOctet * exchange_pitch(variant) * 4;
-    const int staged = octets * octet_bytes,
+    const int own = octets * octet_bytes,
               received = config.splits > 1 ? round_up(octets, config.splits) * octet_bytes : 0;
     // Idle stages can serve, but then a split must wait for the whole cluster before it sends.
-    if (one_tile_each && staged + received > layout.stage_bytes && variant.tile_m > 16)
-      end = std::max(end, staged + received);
+    if (one_tile_each && own + received > layout.stage_bytes && variant.tile_m > 16)
+      end = std::max(end, own + received);
     else
-      layout.epilogue = take(staged + received);
-    layout.received = layout.epilogue + (received > 0 ? staged : 0);
+      layout.epilogue = take(own + received);
+    layout.received = layout.epilogue + (received > 0 ? own : 0);
     if (config.share == Share::scales) layout.maxima = take(items.across * token_scales);
   } else {
     const int warps = variant.consumer_threads() / 32;
     layout.received = take(ceil_div(warps, config.splits) * (config.splits - 1) * kWarpRows * 4 * variant.tile_n);
-    const int boxes =
-        shortcut_for(variant, problem) == Shortcut::plain ? std::max(2, ceil_div(variant.tile_n, kChunk)) : 2;
-    layout.boxes_in_stages = one_tile_each && layout.stages >= boxes;
-    layout.box_pitch = layout.boxes_in_stages ? layout.stage_bytes : warps * kStagingBytes;
-    layout.epilogue = layout.boxes_in_stages ? layout.tokens_in_stage : take(boxes * layout.box_pitch);
+    const Output output = describe_output(variant, problem, config);
+    // The epilogue writes whole chunks, and parks one in two more slots until its group's amax is known.
+    const int columns = round_up(config.tile_n / problem.projections(), std::min(variant.tile_n, kChunk));
+    const bool parks = problem.out_group_scales.present && holds_whole_groups(variant, problem, config);
+    const int boxes = std::min(ceil_div(columns, output.box_columns), kOutboxSlots) + (parks ? 2 : 0);
+    layout.outboxes_in_stages = one_tile_each && layout.stages >= boxes && !output.holds_addend;
+    layout.outbox_pitch = layout.outboxes_in_stages ? layout.stage_bytes : warps * kOutboxBytes;
+    layout.epilogue = layout.outboxes_in_stages ? layout.tokens_in_stage : take(boxes * layout.outbox_pitch);
   }
   if (variant.scales_steps()) {
     layout.step_scales_bytes = round_up(token_scales + 4 * variant.tile_n / variant.scale_granule(), 8);
@@ -144,7 +160,7 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   if (!tile_fits || !within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))) return false;
   if (variant.row_major && config.tile_n % (config.share == Share::weights ? 2 * kStrip : kStrip) != 0) return false;
   // A list of row tiles is walked in its order, and its neighbours may be in different groups.
-  if (problem.grouped() && (config.band != 1 || config.share == Share::weights)) return false;
+  if (problem.segmented() && (config.band != 1 || config.share == Share::weights)) return false;
   const Items items(variant, problem, config);
   const int clusters = config.blocks / items.cluster;
   return items.count <= INT32_MAX && config.blocks <= problem.max_blocks && config.blocks % items.cluster == 0 &&
@@ -153,6 +169,13 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
          within(config.stages, 2, kMaxStages) &&
          make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;
+}
+
+bool within_tma_limits(const Matrix& matrix, const Batch& batch) {
+  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // bytes
+  const BatchAxis entries(matrix, batch);
+  return entries.last < INT32_MAX &&
+         std::max({entries.stride, matrix.row_stride, matrix.col_stride}) * size_of(matrix.dtype) < kStrideLimit;
 }
 
 BatchAxis::BatchAxis(const Matrix& matrix, const Batch& batch) {

@@ -22,13 +22,17 @@ struct Items {
 
 /// Whether the epilogue sees all that shares one of the output's group scales.
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config);
-/// The one that the output takes if its rows are aligned.
-Shortcut shortcut_for(const Variant& variant, const Problem& problem);
+/// What follows from the output's types and strides. A plan cannot know whether its addresses are aligned, and assumes
+/// so.
+Output describe_output(const Variant& variant, const Problem& problem, const Config& config);
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config);
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config);
 /// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.
 int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget);
 bool is_legal(const Variant& variant, const Problem& problem, const Config& config);
+
+/// Whether a tensor map can describe the matrix. It needs a contiguous last axis and 16-byte alignment too.
+bool within_tma_limits(const Matrix& matrix, const Batch& batch);
 
 /// The stride of a tensor map's batch axis in elements, and how many of them the last batch entry lies from the first.
 struct BatchAxis {

@@ -10,7 +10,9 @@
 
 namespace gemm8::detail::hopper {
 
-/// A warp initialises its barriers one after another, whichever lanes ask, so the consumers share them out.
+/// A warp initialises barriers one after another, even if its lanes ask together, so the consumer warps share them out.
+/// A stage is full once both loaders have announced their bytes, those have landed, and any scales have: a lane each.
+/// It is empty once every consumer warp has freed it, in both blocks of a pair.
 template <class V>
 __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   constexpr Variant kVariant = V::variant();
@@ -23,12 +25,13 @@ __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   ptx::publish_barriers();
 }
 
-/// Parameters start cold in the constant cache, and each role would miss on its own one after another. The consumers
-/// ask for them all at once. Misses are served in turn, so those that the first loads need must come before.
+/// Parameters start cold in the constant cache, and each role would miss on them one after another. So the consumer
+/// warps, which have nothing else to do yet, read a word of every line. Misses are served in turn, so this must come
+/// after the reads that the first loads need.
 template <int Warps>
 __device__ __forceinline__ int touch_parameters(const Params& params, int warp) {
   constexpr int kLine = 64, kLines = (sizeof(Params) - sizeof(Params::maps) - sizeof(Params::first_boxes) -
-                                      sizeof(Opening) - sizeof(SharedLayout) - sizeof(Schedule)) /
+                                      sizeof(FirstLoads) - sizeof(SharedLayout) - sizeof(Schedule)) /
                                      kLine;
   int mixed = 0;
 #pragma unroll
@@ -45,24 +48,20 @@ __device__ __forceinline__ void consume(const Block& block) {
   Ring headers = block.header_ring();
   typename MainLoop<V>::Accumulators total;
   ptx::wait_for_previous_kernel();
-  if constexpr (kOpens) main_loop.open(total);
-  block.for_each_item([&](unsigned item) {
-    main_loop.run(total);
+  if constexpr (kOpens) main_loop.open(total, block.first_item().steps);
+  block.for_each_item([&](const WorkItem& item, auto next) __attribute__((always_inline)) {
+    main_loop.run(total, item.steps);
     headers.wait_until_full();
     const SharedAddress header = block.header(headers.slot());
-    const bool last = block.is_last(item);
     bool opened = false;
     // With no scales to read, an epilogue is too short to gain from overlapping.
     if constexpr (kOpens && !V::variant().scales_steps())
-      opened = !last && epilogue.finish_while_opening(main_loop, total, header);
-    if constexpr (kSkinny)
-      epilogue.finish(total, header);
-    else if (!opened)
-      epilogue.finish(total, header, last);
+      opened = !item.last && epilogue.finish_while_opening(main_loop, total, header, next().steps);
+    if (!opened) epilogue.finish(total, header, item);
     ptx::arrive(headers.empty());
     headers.advance();
     if constexpr (kOpens) {
-      if (!opened && !last) main_loop.open(total);
+      if (!opened && !item.last) main_loop.open(total, next().steps);
     }
   });
   epilogue.drain();
@@ -83,7 +82,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   if (warp < 2 && ptx::elect_one()) ptx::prefetch_map(params.maps[warp ? kWeightMap : kTokenMap]);
   Block block(params);
   const FirstLoad<V> first_load(block, produces ? 2 + warp % 2 : warp % 4);
-  if (params.opening.releases_at_once) ptx::let_next_kernel_start();
+  if (params.first_loads.releases_at_once) ptx::let_next_kernel_start();
   if (produces)
     first_load.prefetch(warp % 4 / 2, 2);
   else

@@ -9,8 +9,6 @@
 namespace gemm8::detail::hopper {
 namespace {
 
-constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;  // bytes
-
 struct Extent {
   int rows, cols;
   int strips = 0;  // if set, the third axis walks strips of `cols` columns and not the batch
@@ -37,9 +35,7 @@ void encode_map(Params& params, MapIndex map, const Matrix& matrix, Extent whole
   const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const CUtensorMapSwizzle swizzle = !box.swizzled            ? CU_TENSOR_MAP_SWIZZLE_NONE
-                                     : box.cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                              : CU_TENSOR_MAP_SWIZZLE_64B;
+  const CUtensorMapSwizzle swizzle = box.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUresult status = encode(&params.maps[map], type, 3, matrix.data, sizes, strides, box_sizes, unit_steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -54,7 +50,7 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
   // TMA is slow to fill rows past the edge with zeros, and there is no need: whatever those rows hold reaches only
   // sums that are never stored. So a ragged last tile gets a smaller box.
   const Extent box{source.multicast ? variant.tile_m / 2 : std::min(variant.tile_m, problem.m),
-                   kRowBytes / size_of(variant.a)};
+                   format_of(variant.a).elements_in(kRowBytes)};
   source.bytes = source.boxes * box.rows * kRowBytes;
   Box &first = source.box[0], &second = source.box[1];
 
@@ -63,7 +59,7 @@ void describe_tokens(Params& params, const Variant& variant, const Config& confi
   encode_map(params, kTokenMap, problem.a, {problem.m, problem.k}, box);
   params.last_tile_row = INT32_MAX;
   if (const int rest = problem.m % variant.tile_m;
-      rest > 0 && problem.m > variant.tile_m && !source.multicast && !problem.grouped()) {
+      rest > 0 && problem.m > variant.tile_m && !source.multicast && !problem.segmented()) {
     params.last_tile_row = problem.m - rest;
     params.last_tile_bytes = source.boxes * rest * kRowBytes;
     encode_map(params, kLastTokenMap, problem.a, {problem.m, problem.k}, {rest, box.cols});
@@ -82,9 +78,9 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   source.multicast = config.share == Share::weights;
   source.boxes = source.multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
-  source.read_once = problem.grouped() ? 3 * (problem.m / problem.batch.count) <= 2 * variant.tile_m
-                                       : Items(variant, problem, config).along_m == 1 &&
-                                             (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  source.read_once = problem.segmented() ? 3 * (problem.m / problem.batch.count) <= 2 * variant.tile_m
+                                         : Items(variant, problem, config).along_m == 1 &&
+                                               (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
   const Extent box{config.tile_n / source.boxes, variant.step_k()};
   for (int side = 0; side < problem.projections(); ++side) {
     Matrix b = problem.weights[side].b;
@@ -108,7 +104,7 @@ void describe_release(Params& params) {
   const Problem& problem = params.problem;
   // Under a limit on the SMs, the next kernel would settle on those that were left free.
   const float overlap = problem.limits_blocks() ? -1 : problem.overlap;
-  params.opening.releases_at_once = overlap == 0;
+  params.first_loads.releases_at_once = overlap == 0;
   params.release_step = overlap > 0 ? std::min(steps_in(params, overlap), params.schedule.steps_each - 1) : -1;
 }
 
@@ -133,58 +129,59 @@ FirstBox first_box(const Params& params, bool weights, int index, int rank) {
           .last_tile_row = weights ? INT32_MAX : params.last_tile_row};
 }
 
-void describe_opening(Params& params, const Variant& variant, const Config& config) {
+void describe_first_loads(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
-  Opening& opening = params.opening;
+  FirstLoads& first_loads = params.first_loads;
   const Items items(variant, problem, config);
   const int band = std::min(config.band, items.along_m);
-  if (problem.grouped() || band > SmallDivisor::kLimit) return;
+  if (problem.segmented() || band > SmallDivisor::kLimit) return;
   const int band_items = std::min(band * items.along_n, SmallDivisor::kLimit);
-  opening.items = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
-  opening.entry = SmallDivisor(band_items);
-  opening.band = SmallDivisor(band);
+  first_loads.items = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
+  first_loads.entry = SmallDivisor(band_items);
+  first_loads.band = SmallDivisor(band);
 
   constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
   const int most = std::min(params.shared.stages, params.schedule.steps_each);
-  opening.stages = variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst, variant.tile_n));
-  opening.paces = opening.stages < most;
+  first_loads.stages = variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst, variant.tile_n));
+  first_loads.paces = first_loads.stages < most;
   // Promised weights go straight to the stages, and the prefetch takes the steps after those.
-  opening.prefetch_begin = problem.constant_b ? params.shared.stages : 0;
-  opening.prefetch_end =
-      opening.prefetch_begin + (problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch));
+  first_loads.prefetch_begin = problem.constant_b ? params.shared.stages : 0;
+  first_loads.prefetch_end =
+      first_loads.prefetch_begin + (problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch));
   for (int rank = 0; rank < 2; ++rank)
     for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
 }
 
-void describe_output(Params& params, const Variant& variant) {
+void describe_stores(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
-  const Matrix& out = problem.out;
-  const int size = size_of(out.dtype);
-  const auto aligned = [&](std::int64_t stride) { return stride * size % 16 == 0; };
-  const bool whole_vectors = out.col_stride == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
-                             aligned(params.schedule.tile_n) && aligned(out.row_stride) &&
-                             std::ranges::all_of(out.batch_strides, aligned) && within_tma_limits(out, problem.batch);
-  params.shortcut = whole_vectors ? shortcut_for(variant, problem) : Shortcut::none;
-  params.stores_by_tma = whole_vectors && !variant.skinny();
-  if (!params.stores_by_tma) return;
-  const auto encode = [&](MapIndex map, Extent box) { encode_map(params, map, out, {problem.m, problem.n}, box); };
-  encode(kOutMap, {kWarpRows, std::min(kChunk, kRowBytes / size)});
-  if (params.shortcut != Shortcut::plain) return;
-  // With 16 steps, one box at a time still ends before the next tile does. A few short tiles give no such time.
   const Schedule& schedule = params.schedule;
+  const auto starts_aligned = [](const Matrix& matrix) {
+    return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
+  };
+  Output& output = params.output = describe_output(variant, problem, config);
+  output.aligned &= starts_aligned(problem.out);
+  output.plain &= output.aligned;
+  output.holds_addend &= starts_aligned(problem.addend);
+  if (variant.skinny()) return;
+
+  const Extent whole{problem.m, problem.n}, box{kWarpRows, output.box_columns};
+  const int rest = output.plain ? schedule.tile_n % output.box_columns : 0;
+  if (output.aligned) encode_map(params, kOutMap, problem.out, whole, box);
+  if (rest) encode_map(params, kNarrowOutMap, problem.out, whole, {.rows = kWarpRows, .cols = rest, .swizzled = false});
+  if (output.holds_addend) encode_map(params, kAddendMap, problem.addend, whole, box);
+  output.tma_boxes = output.whole_boxes + (rest > 0);
+
+  // With 16 steps, one box at a time still ends before the next tile does. A few short tiles give no such time. An
+  // addend can be loaded only once the stores are done, so they must hurry, and only the producer knows when they are.
   const bool has_time = schedule.steps_each >= (schedule.items > 2 * schedule.clusters ? 4 : 8);
-  params.stores_in_flight = has_time ? ceil_div(16, schedule.steps_each) : 0;
-  if (const int rest = variant.tile_n % kChunk)
-    encode(kNarrowOutMap, {.rows = kWarpRows, .cols = rest, .swizzled = false});
+  if (output.holds_addend)
+    output.stores_in_flight = ceil_div(48, schedule.steps_each);
+  else if (has_time && output.aligned && !output.reuses_slots)
+    output.stores_in_flight = ceil_div(16, schedule.steps_each);
+  output.addend_pause_ns = std::min(std::max(schedule.steps_each - 8, 0), 32) * variant.tile_n / 16;
 }
 
 }  // namespace
-
-bool within_tma_limits(const Matrix& matrix, const Batch& batch) {
-  const BatchAxis entries(matrix, batch);
-  return entries.last < INT32_MAX &&
-         std::max({entries.stride, matrix.row_stride, matrix.col_stride}) * size_of(matrix.dtype) < kStrideLimit;
-}
 
 void prepare(const Entry& entry) {
   cuda::check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesLimit),
@@ -206,8 +203,8 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   describe_release(params);
   describe_tokens(params, variant, config);
   describe_weights(params, variant, config);
-  describe_opening(params, variant, config);
-  describe_output(params, variant);
+  describe_first_loads(params, variant, config);
+  describe_stores(params, variant, config);
   params.schedule.row_tiles = cuda::list_row_tiles(problem, variant.tile_m, context);
   const int cluster = config.blocks / params.schedule.clusters;
   cuda::launch_kernel(entry.function,

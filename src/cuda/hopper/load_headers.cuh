@@ -1,7 +1,7 @@
 // The producer of what each tile's epilogue needs.
 #pragma once
 
-#include "cuda/hopper/wide_plain.cuh"
+#include "cuda/hopper/outboxes.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
 namespace gemm8::detail::hopper {
@@ -11,8 +11,8 @@ struct Span {
   int first, count, last;
 };
 
-__device__ __forceinline__ void stage_scales(SharedAddress to, const ScaleGrid& scale, const Batch& batch,
-                                             int batch_index, Span rows) {
+__device__ __forceinline__ void copy_scales(SharedAddress to, const ScaleGrid& scale, const Batch& batch,
+                                            int batch_index, Span rows) {
   if (!scale.present) {
     for (int i = lane_index(); i < rows.count; i += 32) ptx::shared_pointer<float>(to)[i] = scale.value;
     return;
@@ -24,12 +24,12 @@ __device__ __forceinline__ void stage_scales(SharedAddress to, const ScaleGrid& 
 }
 
 /// Up to 128 columns, whose loads are in flight together.
-__device__ __forceinline__ void stage_bias(SharedAddress to, const Matrix& bias, const Batch& batch, int batch_index,
-                                           Span cols) {
+__device__ __forceinline__ void copy_bias(SharedAddress to, const Matrix& bias, const Batch& batch, int batch_index,
+                                          Span cols) {
   constexpr int kEach = 4;
   float values[kEach]{};
   if (bias.present)
-    with_wide_type(bias.dtype, [&](auto type) {
+    with_unquantized_type(bias.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
       const auto* entry = reinterpret_cast<const Bits<kType>*>(bias.address(batch, batch_index));
 #pragma unroll
@@ -53,8 +53,7 @@ __device__ __forceinline__ void prefetch_addend(const Params& params, const Tile
   }
 }
 
-/// Does the epilogue's address arithmetic and global reads while the tile's products run, and stores the tile before if
-/// that was plain.
+/// Does the epilogue's address arithmetic and global reads while the tile's products run, and stores the tile before.
 template <class V>
 __device__ __forceinline__ void load_headers(const Block& block) {
   const Params& params = block.params;
@@ -66,16 +65,18 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     Ring ring;
     ptx::Coordinates at;
     int rows;
-  } staged{ring, {}, 0};  // the tile before
-  if (params.stores_by_tma) ptx::prefetch_map(params.maps[kOutMap]);
-  if (!V::variant().skinny() && V::variant().tile_n % kChunk && params.shortcut == Shortcut::plain)
-    ptx::prefetch_map(params.maps[kNarrowOutMap]);
+  } previous{ring, {}, 0};  // the tile that is in the outboxes
+  constexpr bool kWide = !V::variant().skinny();
+  const Output& output = params.output;
+  if (kWide && output.aligned) ptx::prefetch_map(params.maps[kOutMap]);
+  if (kWide && (output.holds_addend || output.tma_boxes > output.whole_boxes))
+    ptx::prefetch_map(params.maps[kAddendMap]);
 
-  block.for_each_item([&](unsigned item) {
-    const Tile tile = params.schedule.tile(item, block.rank);
+  block.for_each_item([&](const WorkItem& item, auto) {
+    const Tile& tile = item.tile;
     const SharedAddress header = block.header(ring.slot());
-    if (item == blockIdx.y &&
-        8 * lane < params.weight_rows) {  // these come from memory, and a short tile would wait for them
+    // The weights' scales come from memory, and a short first tile would end before they had.
+    if (item.first && 8 * lane < params.weight_rows) {
       const WeightRow at(params, tile, 8 * lane);
       const Projection& weight = problem.weights[at.side];
       if (weight.scale.present) ptx::prefetch_to_l2(weight.scale.row(problem.batch, tile.batch, at.row));
@@ -83,33 +84,36 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     ptx::wait_for_previous_kernel();
     ring.wait_until_empty();
     if constexpr (!V::variant().scales_steps())
-      stage_scales(header + shared.token_scales, problem.scale_a, problem.batch, tile.batch,
-                   {tile.row, min(params.schedule.tile_m, tile.end - tile.row), tile.end - 1});
+      copy_scales(header + shared.token_scales, problem.scale_a, problem.batch, tile.batch,
+                  {tile.row, min(params.schedule.tile_m, tile.end - tile.row), tile.end - 1});
     const Span cols{tile.col, params.schedule.tile_n, problem.n - 1};
 #pragma unroll 1
     for (int side = 0; side < problem.projections(); ++side) {
       const Projection& weight = problem.weights[side];
       const SharedAddress vectors = header + 4 * side * cols.count;
       if constexpr (!V::variant().scales_steps())
-        stage_scales(vectors + shared.weight_scales, weight.scale, problem.batch, tile.batch, cols);
+        copy_scales(vectors + shared.weight_scales, weight.scale, problem.batch, tile.batch, cols);
 #pragma unroll 1
       for (int done = 0; shared.bias && done < cols.count; done += 128)
-        stage_bias(vectors + shared.bias + 4 * done, weight.bias, problem.batch, tile.batch,
-                   {cols.first + done, cols.count - done, cols.last});
+        copy_bias(vectors + shared.bias + 4 * done, weight.bias, problem.batch, tile.batch,
+                  {cols.first + done, cols.count - done, cols.last});
     }
     ptx::arrive_after_copies(ring.full());
     const int out_batch = problem.batch.offset(tile.batch, params.batch_steps[kOutMap]);
-    const int plain_rows = V::variant().skinny() ? 0 : plain_rows_of(params, tile);
+    const int tma_rows = kWide ? tma_rows_of(params, tile) : 0;
     if (lane == 0)
-      *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile, out_batch, plain_rows};
-    // The header also tells the consumers that their boxes are free again.
-    if (staged.rows > 0) {
-      staged.ring.wait_until_released();
-      store_tile<V>(block, staged.at, staged.rows);
+      *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile, out_batch, tma_rows};
+    // A full header also tells the consumers that their outboxes are free again, or hold this tile's addend.
+    if (kWide && output.stores_in_flight && !item.first) {
+      previous.ring.wait_until_released();
+      store_tile(block, previous.at, previous.rows);
     }
-    staged = {ring, {tile.col, tile.row, out_batch}, params.stores_in_flight ? plain_rows : 0};
+    previous = {ring, {tile.col, tile.row, out_batch}, tma_rows};
+    if (kWide && output.holds_addend)
+      load_addend(block, {tile.col, tile.row, problem.batch.offset(tile.batch, params.batch_steps[kAddendMap])},
+                  min(params.schedule.tile_m, tile.end - tile.row), ring.full());
     ptx::arrive(ring.full());
-    prefetch_addend(params, tile);
+    if (!output.holds_addend) prefetch_addend(params, tile);
     ring.advance();
   });
 }

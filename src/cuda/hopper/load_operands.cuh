@@ -1,7 +1,7 @@
 // The producers of the tokens and the weights.
 #pragma once
 
-#include "cuda/hopper/opening.cuh"
+#include "cuda/hopper/first_loads.cuh"
 
 namespace gemm8::detail::hopper {
 
@@ -68,22 +68,22 @@ template <class V, bool Weights>
 __device__ __forceinline__ void load_operand(const Block& block) {
   constexpr int kStepK = V::variant().step_k();
   const Params& params = block.params;
-  const int first_k = block.first_step * kStepK, end_k = first_k + block.steps * kStepK;
   Ring ring = block.stage_ring();
   ring.skip(block.first_stages);
 
-  block.for_each_item([&](unsigned item) {
-    const Feed<V> feed(block, params.schedule.tile(item, block.rank), Weights);
+  block.for_each_item([&](const WorkItem& item, auto) {
+    const Feed<V> feed(block, item.tile, Weights);
+    const int first_k = item.steps.first * kStepK, end_k = first_k + item.steps.count * kStepK;
     int k = first_k;
-    if (item == blockIdx.y) {
+    if (item.first) {
       k += block.first_stages * kStepK;
       if (!feed.source.constant) {
         ptx::wait_for_previous_kernel();
         // If all blocks filled their rings at once, a late block's first load would wait at the end of a long queue.
-        if (params.opening.paces && block.first_stages > 0) block.stage_ring().wait_until_full();
+        if (params.first_loads.paces && block.first_stages > 0) block.stage_ring().wait_until_full();
       }
     }
-    const bool releases = !Weights && params.release_step >= 0 && block.is_last(item);
+    const bool releases = !Weights && params.release_step >= 0 && item.last;
     const int release_k = releases ? max(k, first_k + params.release_step * kStepK) : -1;
     if (releases && k == end_k) ptx::let_next_kernel_start();
     feed.with_loader([&](auto load) {
@@ -98,7 +98,7 @@ __device__ __forceinline__ void load_operand(const Block& block) {
       }
     });
   });
-  // A block must outlive its partner's arrivals on its barriers.
+  // The partner's consumers arrive on this block's barriers, which must still exist when they do.
   if (Weights && !V::variant().skinny() && block.paired())
     for (int i = 0; i < params.shared.stages; ++i, ring.advance()) ring.wait_until_empty();
 }

@@ -53,15 +53,15 @@ template <class V>
 __device__ __forceinline__ void load_step_scales(const Block& block) {
   using Scales = StepScales<V>;
   constexpr int kTokenLoads = ceil_div(Scales::kTokens, 32), kWeightLoads = ceil_div(Scales::kWeights, 32);
-  constexpr int kStepsPerGroup = kGroup / V::variant().step_k();
+  constexpr int kStepsPerGroup = V::variant().steps_per_group();
   const Params& params = block.params;
   const Problem& problem = params.problem;
   const int lane = lane_index();
   Ring ring = block.stage_ring();
 
-  block.for_each_item([&](unsigned item) {
-    const Tile tile = params.schedule.tile(item, block.rank);
-    const int first_group = block.first_step / kStepsPerGroup;
+  block.for_each_item([&](const WorkItem& item, auto) {
+    const Tile& tile = item.tile;
+    const int first_group = item.steps.first / kStepsPerGroup;
     ScaleStream tokens[kTokenLoads], weights[kWeightLoads];
 #pragma unroll
     for (int i = 0; i < kTokenLoads; ++i) {
@@ -80,7 +80,7 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
     const std::int64_t token_stride = problem.scale_a.col_stride;
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (int step = block.first_step; step < block.first_step + block.steps; ring.advance()) {
+    for (int step = item.steps.first; step < item.steps.first + item.steps.count; ring.advance()) {
       const SharedAddress to = block.step_scales(ring.slot()) + 4 * lane;
       ring.wait_until_empty();
 #pragma unroll

@@ -1,4 +1,13 @@
 // The sum over K: a consumer warpgroup turns stages into one tile's accumulators.
+//
+// wgmma is asynchronous, and its FP8 accumulator keeps too few bits for a long sum. So most variants *promote*: each
+// step's four wgmmas sum into a fresh `partial`, which ordinary fp32 additions then add to the `total`. While a
+// warpgroup adds, the tensor cores need other work, and the loops below differ in where that comes from:
+//
+//   chain              no promotion, so the wgmmas simply queue up
+//   take_turn          from the block's other warpgroup, whose step takes long enough
+//   promote_in_series   from this warpgroup's next step, which sums into a second `partial`
+//   widen_and_...      the same two ways, for weights that pass through registers to be widened
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
@@ -17,12 +26,12 @@ class MainLoop {
   static constexpr int kGranule = kVariant.scale_granule();
   static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
 
-  static constexpr ptx::Turned kTurned = !kVariant.row_major ? ptx::Turned::neither
-                                         : kSkinny           ? ptx::Turned::rows
-                                                             : ptx::Turned::columns;
-  // In a turned tile, each element of K is a whole row further on.
-  static constexpr int kRowsAlongK = kTurned == ptx::Turned::rows ? kStrip : 1,
-                       kColumnsAlongK = kTurned == ptx::Turned::columns ? kStrip : 1;
+  static constexpr ptx::Transposed kTransposed = !kVariant.row_major ? ptx::Transposed::neither
+                                                 : kSkinny           ? ptx::Transposed::rows
+                                                                     : ptx::Transposed::columns;
+  // In a transposed tile, each element of K is a whole row further on.
+  static constexpr int kRowsAlongK = kTransposed == ptx::Transposed::rows ? kStrip : 1,
+                       kColumnsAlongK = kTransposed == ptx::Transposed::columns ? kStrip : 1;
 
   using Product = std::conditional_t<kVariant.a == DType::int8, int, float>;
   using Partial = Product[kPartColumns / 2];
@@ -42,34 +51,35 @@ class MainLoop {
         release_(ptx::in_block(ring_.empty(), block.paired() ? lane_index() % 2 : block.rank)),
         releases_(lane_index() < (block.paired() ? 2 : 1)) {}
 
-  /// Whether a tile's first step stands apart, so that the tile before can leave the registers meanwhile.
+  /// Whether the caller *opens* each tile: runs its first step by a call of its own. That step overwrites `total` only
+  /// when its wgmmas are done, so the previous tile's epilogue can still read `total` while they run.
   static constexpr bool kOpens = kVariant.takes_turns() && !kChained;
 
   /// A tile's first step. Before a range of `total`'s columns is overwritten, it calls `vacate<First, End>()`.
   template <class Vacate>
-  __device__ __forceinline__ void open(Accumulators& total, Vacate&& vacate) {
+  __device__ __forceinline__ void open(Accumulators& total, Steps steps, Vacate&& vacate) {
     stage_ = next_stage();
     scales_ = scales_in(stage_.slot);
-    take_turn<true>(total, block_.steps == 1, vacate);
+    take_turn<true>(total, steps.count == 1, vacate);
   }
-  __device__ __forceinline__ void open(Accumulators& total) { open(total, Idle{}); }
+  __device__ __forceinline__ void open(Accumulators& total, Steps steps) { open(total, steps, Idle{}); }
 
   /// All the steps, or those after `open`.
-  __device__ __forceinline__ void run(Accumulators& total) {
+  __device__ __forceinline__ void run(Accumulators& total, Steps steps) {
     if constexpr (kOpens) {
 #pragma unroll 1
-      for (int left = block_.steps - 1; left > 0; --left) take_turn<false>(total, left == 1, Idle{});
+      for (int left = steps.count - 1; left > 0; --left) take_turn<false>(total, left == 1, Idle{});
     } else {
 #pragma unroll
       for (Accumulator& sum : total) sum = 0;
       if constexpr (kChained && kWidens)
-        widen_and_chain(total);
+        widen_and_chain(total, steps.count);
       else if constexpr (kChained)
-        chain(total);
+        chain(total, steps.count);
       else if constexpr (kWidens)
-        widen_and_promote(total);
+        widen_and_promote(total, steps.count);
       else
-        promote_in_runs(total);
+        promote_in_series(total, steps.count);
     }
   }
 
@@ -79,7 +89,8 @@ class MainLoop {
     __device__ void operator()() const {}
   };
 
-  /// A step's scales for this thread's two rows, and for the columns. Those of single columns stay in the stage.
+  /// A step's scales for this thread's two rows, and for the columns. If each column has its own there are too many
+  /// for registers, so they are read from shared memory as they are used.
   struct Scales {
     float top, bottom;
     float granules[kGranule > 1 ? kColumns / kGranule : 1];
@@ -110,8 +121,8 @@ class MainLoop {
     ptx::wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
-      ptx::wgmma<kRowType, kColumnType, kTurned>(sums, stage.rows + byte * kRowsAlongK, columns + byte * kColumnsAlongK,
-                                                 accumulate || byte > 0);
+      ptx::wgmma<kRowType, kColumnType, kTransposed>(sums, stage.rows + byte * kRowsAlongK,
+                                                     columns + byte * kColumnsAlongK, accumulate || byte > 0);
     ptx::wgmma_commit();
   }
 
@@ -137,10 +148,11 @@ class MainLoop {
     return scales;
   }
 
-  /// Waits for `partial`, which `Later` other groups of wgmmas follow, and adds it to the columns from `First` on, or
-  /// to zero if it `Opens` the sum. The last columns free the stage.
+  /// Waits for `partial`, leaving the `Later` commits of wgmmas that followed it in flight. Adds it, scaled, to the
+  /// columns of `total` from `First` on, or overwrites them if it `Opens` the tile. After the last columns, no wgmma
+  /// reads the stage any more, so it is freed.
   template <int Later, int First = 0, bool Opens = false>
-  __device__ __forceinline__ void finish(Accumulators& total, Partial& partial, const Scales& scales, int slot) const {
+  __device__ __forceinline__ void promote(Accumulators& total, Partial& partial, const Scales& scales, int slot) const {
     constexpr bool kReadsStage = kScaled && kGranule == 1, kFrees = First + kPartColumns == kColumns;
     ptx::wgmma_wait<Later>();
     ptx::pin(partial);
@@ -157,16 +169,16 @@ class MainLoop {
         sum = partial[i + j] * factor + (Opens ? 0 : sum);
       }
     }
-    if (Opens) ptx::pin(total);  // or the compiler puts off the copy, and spills
+    if (Opens) ptx::pin(total);  // otherwise the compiler delays this copy, keeps both arrays alive, and spills
     if (kFrees && kReadsStage) {
       __syncwarp();
       release(slot);
     }
   }
 
-  __device__ __forceinline__ void chain(Accumulators& total) {
+  __device__ __forceinline__ void chain(Accumulators& total, int left) {
     ptx::pin(total);
-    int previous = -1, left = block_.steps;
+    int previous = -1;
 #pragma unroll 1
     do {
       const Stage stage = next_stage();
@@ -187,11 +199,11 @@ class MainLoop {
     constexpr int kLastPart = kColumns - kPartColumns;
     const int slot = stage_.slot;
     const Scales scales = scales_;
-    Partial partial;  // for both parts, or the compiler overlaps them and spills
+    Partial partial;  // one for both parts: given two, the compiler overlaps them and runs out of registers
     if constexpr (kLastPart > 0) {
       start(partial, stage_);
       vacate.template operator()<0, kLastPart>();
-      finish<0, 0, Opens>(total, partial, scales, slot);
+      promote<0, 0, Opens>(total, partial, scales, slot);
     }
     start<kLastPart>(partial, stage_);
     vacate.template operator()<kLastPart, kColumns>();
@@ -199,13 +211,14 @@ class MainLoop {
       stage_ = next_stage();
       scales_ = scales_in(stage_.slot);
     }
-    finish<0, kLastPart, Opens>(total, partial, scales, slot);
+    promote<0, kLastPart, Opens>(total, partial, scales, slot);
   }
 
   /// A narrow product is too short to hide the additions, so the next step's runs while this step's sum is added.
-  /// The compiler serialises wgmmas that stay in flight around a loop, hence a run of `Steps` in straight code.
-  template <int Steps>
-  __device__ __forceinline__ void promote_run(Accumulators& total) {
+  /// The compiler serialises wgmmas that stay in flight around a loop, hence a series of `Count` steps in straight
+  /// code.
+  template <int Count>
+  __device__ __forceinline__ void promote_series(Accumulators& total) {
     Partial partial[2];
     int slot[2];
     Scales scales[2];
@@ -217,26 +230,26 @@ class MainLoop {
     };
     start_next(0);
 #pragma unroll
-    for (int step = 0; step < Steps - 1; ++step) {
+    for (int step = 0; step < Count - 1; ++step) {
       const int now = step % 2;
       start_next(1 - now);
-      finish<1>(total, partial[now], scales[now], slot[now]);
+      promote<1>(total, partial[now], scales[now], slot[now]);
     }
-    constexpr int kLast = (Steps - 1) % 2;
-    finish<0>(total, partial[kLast], scales[kLast], slot[kLast]);
+    constexpr int kLast = (Count - 1) % 2;
+    promote<0>(total, partial[kLast], scales[kLast], slot[kLast]);
   }
 
-  __device__ __forceinline__ void promote_in_runs(Accumulators& total) {
-    int left = block_.steps;
+  __device__ __forceinline__ void promote_in_series(Accumulators& total, int left) {
 #pragma unroll 1
-    for (; !kSkinny && left >= 8; left -= 8) promote_run<8>(total);
+    for (; !kSkinny && left >= 8; left -= 8) promote_series<8>(total);
 #pragma unroll 1
-    for (; left >= 4; left -= 4) promote_run<4>(total);
+    for (; left >= 4; left -= 4) promote_series<4>(total);
 #pragma unroll 1
-    for (; left > 0; --left) promote_run<1>(total);
+    for (; left > 0; --left) promote_series<1>(total);
   }
 
-  /// Half a stage of this thread's weights as wgmma takes them. Two-byte loads put K in the order that it expects.
+  /// Half a stage of this thread's weights, widened into the registers that wgmma reads. It wants two neighbours along
+  /// K in each register, and the next two from another lane, so the loads are of two bytes.
   __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], int slot, int half) const {
     const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
     const SharedAddress start =
@@ -260,10 +273,10 @@ class MainLoop {
   }
 
   /// Each half of a step is widened while the half before it is multiplied.
-  __device__ __forceinline__ void widen_and_chain(Accumulators& total) {
+  __device__ __forceinline__ void widen_and_chain(Accumulators& total, int left) {
     std::uint32_t halves[2][16];
     ptx::pin(total);
-    int previous = -1, left = block_.steps;
+    int previous = -1;
 #pragma unroll 1
     do {
       const Stage stage = next_stage();
@@ -282,10 +295,9 @@ class MainLoop {
   }
 
   /// The same, but each step's sum is scaled and added to fp32.
-  __device__ __forceinline__ void widen_and_promote(Accumulators& total) {
+  __device__ __forceinline__ void widen_and_promote(Accumulators& total, int left) {
     std::uint32_t first_half[16], second_half[16];
     Stage stage = next_stage();
-    int left = block_.steps;
     widen(first_half, stage.slot, 0);
 #pragma unroll 1
     do {
@@ -299,7 +311,7 @@ class MainLoop {
       if (left > 1) stage = next_stage();
       ptx::wgmma_wait<1>();
       widen(first_half, stage.slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
-      finish<0>(total, partial, scales, slot);
+      promote<0>(total, partial, scales, slot);
     } while (--left > 0);
   }
 

@@ -1,109 +1,146 @@
-// What the host tells a Hopper kernel.
+// What the host tells a Hopper kernel. docs/architecture.md has a glossary, and a picture of the barriers.
 #pragma once
 
 #include <cuda.h>
 
-#include "core/epilogue.h"
+#include "core/destination.h"
 #include "cuda/hopper/schedule.h"
 #include "cuda/hopper/variant.h"
 
 namespace gemm8::detail::hopper {
 
 constexpr int kChunk = 64;            // output columns that `wide`'s epilogue finishes at a time
-constexpr int kWarpRows = 16;         // of a wgmma's 64
-constexpr int kStagingBytes = 2048;   // a box: a warp's 16 rows of 128 bytes
-constexpr int kOctet = 8;             // tokens that one block of a split finishes together
-constexpr int kExchangeBarriers = 4;  // one for each of the warps that a block of `wide`'s split owns
+constexpr int kWarpRows = 16;         // that each of a warpgroup's four warps holds, of a wgmma's 64
+constexpr int kOutboxBytes = 2048;    // a warp's 16 rows of 128 bytes, which one TMA store sends to the output
+constexpr int kOutboxSlots = 4;       // for each warp, at most: 64 KB in a block
+constexpr int kOctet = 8;             // tokens that one block of `skinny`'s split finishes together
+constexpr int kExchangeBarriers = 4;  // in `wide`'s split, a block adds up the sums of at most four warps
 
-/// Words between tokens in `skinny`'s staged sums. The padding spreads a fragment's stores over all banks.
+/// Words from one token to the next, where `skinny` puts its sums in shared memory. Without the padding, the four
+/// tokens that a warp stores at once would all fall in the same banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
 
-/// Outputs common enough for an epilogue without branches. All have aligned rows, and no addend or amax.
-enum class Shortcut : std::uint8_t { none, plain, activated, activated_to_e4m3, gated, fp32 };
+/// How results leave the block. The fields about boxes are `wide`'s.
+struct Output {
+  bool aligned;       // whether every row of every tile starts on 16 bytes, with its columns contiguous
+  bool plain;         // aligned, of the variant's usual type, and with nothing to do but the scales and a bias
+  bool scaled;        // whether there is an `out_scale`
+  bool holds_addend;  // whether TMA brings the addend into the outboxes
+  bool reuses_slots;  // whether a tile's row has more boxes than there are slots
+  int element_bytes, box_columns;
+  int whole_boxes;       // of 128 bytes, in a tile's row. A narrower one may follow.
+  int tma_boxes;         // that TMA stores: the narrower one too, if the output is plain
+  int stores_in_flight;  // that a producer keeps going when it stores a tile; with 0, the consumers store it
+  int addend_pause_ns;   // before each warp's rows of the addend are loaded
+};
 
-/// What the epilogue needs for one tile. The scales and the bias follow it in shared memory.
+/// What the epilogue needs for one tile. A producer works it out while the tile is multiplied, and puts the tile's
+/// scales and bias after it in shared memory.
 struct alignas(16) TileHeader {
   Destination destination;
   Tile tile;
-  int out_batch;   // the coordinate in the output's tensor map
-  int plain_rows;  // from the tile's first, that take `wide`'s plain path
+  int out_batch;  // the batch coordinate in the output's tensor map
+  int tma_rows;   // how many of the tile's first rows TMA may store
 };
 
-/// Byte offsets into a block's shared memory.
+/// Where things lie in a block's shared memory, in bytes.
 struct SharedLayout {
-  int stages, stage_bytes;  // from offset 0: the weights, then the tokens
-  int tokens_in_stage;
-  bool boxes_in_stages;                // whether `wide` stages a block's only tile where each warp's own tokens were
-  int box_pitch;                       // between a warp's boxes
-  int epilogue;                        // the staging buffers; in `skinny`, 0 reuses the stages
-  int received;                        // the sums that the blocks of a split send to this one
-  int maxima;                          // of each token, from each block that holds a part of an output's group
-  int step_scales, step_scales_bytes;  // for each stage: wgmma's rows' scales, then its columns'
+  int stages, stage_bytes;  // the ring starts at 0
+  int tokens_in_stage;      // a stage has one step's weights, and then from here its tokens
+  // A block with only one tile is done with its stages by the time that it has results. Then `wide` needs no memory
+  // for outboxes: each warp reuses the rows where its own tokens were, which no other warpgroup reads.
+  bool outboxes_in_stages;
+  int outbox_pitch;  // from one of a warp's outboxes to its next
+  int epilogue;      // `wide`'s outboxes, or `skinny`'s sums. In `skinny`, 0 means that they reuse the stages.
+  int received;      // the sums that the other blocks of a split send to this one
+  int maxima;        // each token's amax, from each block that holds a part of an output's group
+  int step_scales, step_scales_bytes;  // for each stage: the scales of wgmma's rows, then those of its columns
   int headers, header_bytes, header_slots;
-  int token_scales, weight_scales, bias;  // within a header's slot; 0 if absent
+  int token_scales, weight_scales, bias;  // from the start of a header's slot; 0 if absent
   int barriers;
-  int bytes;
+  int bytes;  // in all
 };
 
-/// A tensor map's batch axis steps by the greatest common divisor of the batch strides, so any broadcast is one number.
+/// A tensor map has one batch axis, but a product may have six, some of them broadcast. So the map's axis steps by the
+/// greatest common divisor of the batch strides, and these are the strides in units of that.
 using BatchSteps = int[kMaxBatchRank];
 
-enum MapIndex : std::uint8_t { kTokenMap, kWeightMap, kUpMap, kLastTokenMap, kOutMap, kNarrowOutMap, kMaps };
+enum MapIndex : std::uint8_t {
+  kTokenMap,
+  kWeightMap,
+  kUpMap,         // a gated activation's second weight
+  kLastTokenMap,  // a smaller box, for a last row of tiles that has fewer tokens
+  kOutMap,
+  kNarrowOutMap,               // a plain tile's last box, if that has fewer than 128 bytes
+  kAddendMap = kNarrowOutMap,  // which no plain tile has
+  kMaps
+};
 
-/// One TMA load in every step.
+/// A rectangle that one TMA instruction loads in every step.
 struct Box {
-  std::int16_t row, col;  // added to the tile's and the step's
-  std::uint16_t offset;   // within the stage
+  std::int16_t row, col;  // added to the tile's row and the step's column
+  std::uint16_t offset;   // where it lands in the stage
   MapIndex map;
 };
 
 /// How one operand arrives. It has two boxes when it is a gate and an up projection, when each block of a pair loads
-/// half for both, or when 16-bit tokens meet 8-bit weights.
+/// half for both, or when 16-bit tokens meet 8-bit weights and so have twice the bytes in a step.
 struct Source {
-  int bytes;
+  int bytes;  // that arrive in each step, from this block's loads and its partner's
   std::uint8_t boxes;
-  bool multicast, read_once, constant;
+  bool multicast;
+  bool read_once;  // no other block needs it, so L2 may drop it first
+  bool constant;   // promised, so that it may be loaded before the previous kernel has ended
   Box box[2];
 };
 
-/// One box of a block's first stages. Its row is a sum of products, which takes few instructions to work out.
+/// A `Box` of a block's first tile, prepared so that finding it takes only three multiply-adds: its row is
+/// `row + down * row_per_down + across * row_per_across + rank * row_per_rank`.
 struct alignas(16) FirstBox {
   int row, row_per_down, row_per_across, row_per_rank;
   int col, batch_step, offset;
-  int bytes;  // that it announces: the whole operand's, or none for a second box
+  int bytes;  // that it tells the stage's barrier to expect: the whole operand's, or none for a second box
   MapIndex map;
   bool present, multicast, read_once, constant;
-  int last_tile_row;  // from which it takes kLastTokenMap
+  int last_tile_row;  // from this row on, it takes kLastTokenMap
 };
 
-/// How the blocks start. Those past `items`, whose first tile is not so easy to find, leave it all to the producers.
-struct Opening {
+/// How a block issues its first loads. Clusters with an index below `items` can find their first tile with two cheap
+/// divisions, so their consumer warps issue its loads at once. The others wait for the producer warps.
+struct FirstLoads {
   unsigned items;
-  SmallDivisor entry, band;          // the items in each
-  int stages;                        // that the consumers load
-  int prefetch_begin, prefetch_end;  // steps
-  bool paces;                        // whether the other stages wait for the first to arrive
-  bool releases_at_once;
+  SmallDivisor entry, band;          // the items in a batch entry, and in one column of a band
+  int stages;                        // how many the consumers fill
+  int prefetch_begin, prefetch_end;  // the steps of weights that go to L2 while the previous kernel ends
+  bool paces;                        // whether the producers hold back the other stages until the first has arrived
+  bool releases_at_once;             // whether the next kernel may start as soon as this one has
 };
 
-/// Parameters start cold in the constant cache, so those that the first load needs stand together.
+/// A kernel's parameters start cold in the constant cache, and every 64 bytes that a warp touches are another miss.
+/// So those that the first loads need stand together, ahead of the rest.
 struct Params {
   CUtensorMap maps[kMaps];
-  Opening opening;
-  int last_tile_bytes;
+  FirstLoads first_loads;
+  int last_tile_bytes;  // of tokens in a step, under kLastTokenMap
   SharedLayout shared;
   Schedule schedule;
-  FirstBox first_boxes[2][4];  // for each block of a pair: the tokens' two boxes, then the weights'
+  FirstBox first_boxes[2][4];  // for each block of a pair: the tokens' two boxes, then the weights' two
 
-  Source sources[2];     // the tokens, then the weights
-  int last_tile_row;     // from which the tokens take kLastTokenMap
-  int release_step;      // of a block's last tile, after which the next kernel may start; negative for none
-  int weight_rows;       // in a tile: twice its columns if gated
-  int stores_in_flight;  // of the producer that stores plain tiles; 0 leaves them all to the consumers
-  bool stores_by_tma, fills_step_scales;
-  Shortcut shortcut;
+  Source sources[2];       // the tokens, then the weights
+  int last_tile_row;       // from this row on, the tokens take kLastTokenMap
+  int release_step;        // of a block's last tile, after which the next kernel may start; negative for none
+  int weight_rows;         // in a tile: twice its output's columns if gated
+  bool fills_step_scales;  // whether an operand's scale is a number, which is written to every stage once
+  Output output;
   BatchSteps batch_steps[kMaps];
   Problem problem;
+
+  /// Says whether there is a bias from `shared`, which is in the constant cache already.
+  GEMM8_INLINE Finishing finishing() const {
+    Finishing asked = problem.finishing();
+    asked.biased = shared.bias != 0;
+    return asked;
+  }
 };
 
 }  // namespace gemm8::detail::hopper

@@ -12,7 +12,9 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 /// The shuffle tells the compiler that the value is the same in the whole warp.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
-/// One thread's place in a ring. Each slot has a `full` and an `empty` barrier.
+/// One thread's place in a ring. Each slot has a `full` barrier that consumers wait on, and an `empty` one that
+/// producers wait on. A barrier flips its parity each time that all have arrived, so a thread's own parity flips each
+/// lap.
 class Ring {
  public:
   static constexpr int kSlotBytes = 16, kEmpty = 8;
@@ -56,13 +58,9 @@ struct Block {
   __device__ explicit Block(const Params& params) : params(params) {
     extern __shared__ __align__(1024) char shared_memory[];
     base = ptx::shared_address(shared_memory);
-    const Schedule& schedule = params.schedule;
     rank = blockIdx.x;
-    items = schedule.items;
-    first_stages = blockIdx.y < params.opening.items ? params.opening.stages : 0;
-    split = schedule.splits > 1 ? rank : 0;
-    first_step = schedule.first_step(split);
-    steps = schedule.first_step(split + 1) - first_step;
+    items = params.schedule.items;
+    first_stages = blockIdx.y < params.first_loads.items ? params.first_loads.stages : 0;
   }
 
   __device__ Ring stage_ring() const { return {base + params.shared.barriers, params.shared.stages}; }
@@ -86,23 +84,25 @@ struct Block {
   /// Whether the block has others in its cluster. Unless it is paired, they exchange sums or maxima in their epilogue.
   __device__ bool exchanges() const { return gridDim.x > 1; }
 
-  __device__ bool is_last(unsigned item) const { return item + params.schedule.clusters >= items; }
+  __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, items); }
+  __device__ WorkItem first_item() const { return item(blockIdx.y); }
 
-  /// Calls `body(item)` for each of this cluster's items. There is always one.
+  /// Calls `body(item, next)` for each of this block's items, of which there is always one. `next()` gives the item
+  /// that follows, unless this one is the last.
   template <class Body>
   __device__ __forceinline__ void for_each_item(Body&& body) const {
-    unsigned item = blockIdx.y;
+    const unsigned stride = params.schedule.clusters;
+    unsigned index = blockIdx.y;
 #pragma unroll 1
-    do body(item);
-    while ((item += params.schedule.clusters) < items);
+    do body(item(index), [&] { return item(index + stride); });
+    while ((index += stride) < items);
   }
 
   const Params& params;
   SharedAddress base;
-  int rank, split;  // within the cluster, and among its blocks that share a tile
-  int first_step, steps;
-  int items;
-  int first_stages;  // that the consumers load
+  int rank;          // within the cluster
+  int items;         // in the schedule's list
+  int first_stages;  // that the consumers fill before the producers take over
 };
 
 /// A weight row of a tile: which projection it is in, and where. Rows past the edge repeat the last.

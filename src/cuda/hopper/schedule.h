@@ -1,4 +1,5 @@
-// Which tiles, and which part of their K, each block computes.
+// The work items that each block computes. Every role in a block walks the same items, and only the schedule knows how
+// tiles and K are shared out.
 #pragma once
 
 #include "core/formats.h"
@@ -44,9 +45,24 @@ class SmallDivisor {
   unsigned inverse_ = 0, value_ = 0;
 };
 
+/// The rows from `row` up to `end` come from the tokens, meet the weights of `batch`, and go to the same rows of the
+/// output. A tile takes the first of them.
 struct Tile {
-  int batch, row, col;  // where it starts in the output
-  int end = 0;          // of the rows that meet its weights
+  int batch, row, col;
+  int end = 0;
+};
+
+/// A range of K, in steps.
+struct Steps {
+  int first, count;
+};
+
+/// What a block does between two epilogues: some steps of one tile.
+struct WorkItem {
+  Tile tile;
+  Steps steps;
+  int part, parts;   // with more than one, each block of the cluster has a part of this tile's K, and they add them up
+  bool first, last;  // of the block's items
 };
 
 /// Walks bands of rows column by column, back and forth, so that the tiles in flight share their operands in L2.
@@ -75,33 +91,36 @@ class BandOrder {
   int band_ = 0, full_bands_ = 0, cols_ = 0;
 };
 
-/// Clusters take turns through a list of work. An item is one tile, or neighbours that share something.
+/// Clusters take turns through a list. An entry of it is one tile, or neighbours that share something, and gives each
+/// block of the cluster a `WorkItem`.
 struct Schedule {
   int tile_m, tile_n;  // of the output
   int items, clusters;
-  int splits, steps_each, longer_splits;  // the first splits take one step more
-  int down, across;                       // tiles in an item; at most one is above 1
+  int splits, steps_each, longer_splits;  // the first `longer_splits` parts of K take one step more
+  int down, across;                       // tiles in an entry; at most one is above 1
   Share share;
   BandOrder order;
   int rows = 0, items_across = 0;
   SmallDivisor by_splits{};
   cuda::RowTiles row_tiles{};  // a grouped product's, for which `items` is only a bound
 
-  GEMM8_INLINE Tile tile(unsigned item, int rank) const {
-    const Tile dense = dense_tile(item, rank);
-    if (!row_tiles.start) return dense;
-    const cuda::RowTile at = row_tiles[order.at(item).row];
-    return {at.group, at.row, dense.col, at.group_end};
+  /// Block `rank`'s item in entry `index`, of a list that has `count`. A role pays only for the fields that it reads.
+  GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count) const {
+    return {tile(index, rank), steps(rank), part(rank), splits, index < unsigned(clusters), index + clusters >= count};
   }
 
-  GEMM8_INLINE Tile dense_tile(unsigned item, int rank) const {
-    const Tile at = order.at(item);
-    return {at.batch, (down * at.row + (down > 1 ? rank : 0)) * tile_m,
-            (across * at.col + (across > 1 ? rank : 0)) * tile_n, rows};
+  GEMM8_INLINE Tile tile(unsigned index, int rank) const {
+    const Tile at = order.at(index);
+    const int col = (across * at.col + (across > 1 ? rank : 0)) * tile_n;
+    if (!row_tiles.start) return {at.batch, (down * at.row + (down > 1 ? rank : 0)) * tile_m, col, rows};
+    const cuda::RowTile listed = row_tiles[at.row];
+    return {listed.entry, listed.row, col, listed.end};
   }
 
-  GEMM8_INLINE int first_step(int split) const {
-    return split * steps_each + (split < longer_splits ? split : longer_splits);
+  GEMM8_INLINE int part(int rank) const { return splits > 1 ? rank : 0; }
+  GEMM8_INLINE Steps steps(int rank) const {
+    const int own = part(rank);
+    return {own * steps_each + (own < longer_splits ? own : longer_splits), steps_each + (own < longer_splits)};
   }
 };
 

@@ -14,31 +14,34 @@ template <class V>
 class SkinnyEpilogue {
   static constexpr int kTokens = V::variant().tile_m, kThreads = V::variant().consumer_threads();
   static constexpr int kPitch = exchange_pitch(V::variant());
-  static constexpr int kRun = kTokens > 16 ? 8 : 4;  // columns that a thread finishes at a time
+  static constexpr int kRun = kTokens > 16 ? 8 : 4;              // columns that a thread finishes at a time
+  static constexpr bool kScales = !V::variant().scales_steps();  // otherwise the main loop has applied them
   static constexpr int kRuns = V::variant().tile_n / kRun;
 
  public:
   __device__ explicit SkinnyEpilogue(const Block& block)
       : block_(block),
         params_(block.params),
-        splits_(block.params.schedule.splits),
-        octet_owner_(lane_index() % splits_) {
+        part_(block.first_item().part),
+        parts_(block.first_item().parts),
+        octet_owner_(lane_index() % parts_) {
     if (block.exchanges() && !reuses_stages()) ptx::cluster_arrive();
   }
 
   template <class Accumulator>
-  __device__ __forceinline__ void finish(const Accumulator (&total)[kTokens / 2], SharedAddress header_address) {
+  __device__ __forceinline__ void finish(const Accumulator (&total)[kTokens / 2], SharedAddress header_address,
+                                         const WorkItem&) {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     // The loops below must be the same for the whole warp, or the main loop loses its uniform registers.
     const int tokens = __shfl_sync(~0U, min(kTokens, header.tile.end - header.tile.row), 0);
     if (block_.exchanges() && reuses_stages()) ptx::cluster_arrive();
     ptx::sync_first<kThreads>();
-    stage(total, tokens);
-    if (splits_ > 1) ptx::publish_to_tma();
+    deposit(total, tokens);
+    if (parts_ > 1) ptx::publish_to_tma();
     if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
-    if (splits_ > 1) exchange_sums(tokens);
-    if (params_.shortcut == Shortcut::plain && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
+    if (parts_ > 1) exchange_sums(tokens);
+    if (params_.output.plain && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
       write_plain<Accumulator>(header, header_address, tokens);
     else
       write_any<Accumulator>(header, header_address, tokens);
@@ -58,13 +61,13 @@ class SkinnyEpilogue {
     return block_.base + params_.shared.maxima + 4 * kTokens * rank;
   }
   __device__ float* maxima(int rank) const { return ptx::shared_pointer<float>(maxima_of(rank)); }
-  __device__ SharedAddress staged() const { return block_.base + params_.shared.epilogue; }
-  /// [this block's turn][sender][token][weight row]; without a split, the staged sums themselves.
+  __device__ SharedAddress own_sums() const { return block_.base + params_.shared.epilogue; }
+  /// [this block's turn][sender][token][weight row]; without a split, the block's own sums.
   __device__ SharedAddress received() const { return block_.base + params_.shared.received; }
 
   template <class Accumulator>
-  __device__ __forceinline__ void stage(const Accumulator (&total)[kTokens / 2], int tokens) const {
-    Accumulator* own = ptx::shared_pointer<Accumulator>(staged()) + lane_index() % 4 * 2 * kPitch +
+  __device__ __forceinline__ void deposit(const Accumulator (&total)[kTokens / 2], int tokens) const {
+    Accumulator* own = ptx::shared_pointer<Accumulator>(own_sums()) + lane_index() % 4 * 2 * kPitch +
                        threadIdx.x / 32 * kWarpRows + lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)
@@ -91,8 +94,8 @@ class SkinnyEpilogue {
       const int owner = octet_owner_, turn = octet - owner;
       if (bytes > 0 && owner != block_.rank)
         ptx::send_bytes(ptx::in_block(received() + (turn + block_.rank) * kOctetBytes, owner),
-                        staged() + octet * kOctetBytes, bytes, ptx::in_block(barrier, owner));
-      return __reduce_add_sync(~0U, owner == block_.rank ? bytes * (splits_ - 1) : 0);
+                        own_sums() + octet * kOctetBytes, bytes, ptx::in_block(barrier, owner));
+      return __reduce_add_sync(~0U, owner == block_.rank ? bytes * (parts_ - 1) : 0);
     });
   }
 
@@ -107,7 +110,7 @@ class SkinnyEpilogue {
   }
 
   template <class T>
-  struct alignas(16) Run {
+  struct alignas(16) Vector {
     T values[kRun];
   };
 
@@ -123,47 +126,69 @@ class SkinnyEpilogue {
     const int col = threadIdx.x % kRuns * kRun,
               count = min(params_.schedule.tile_n, params_.problem.n - tile.col) - col;
 #pragma unroll 1
-    for (int first = 0; (first / kOctet * splits_ + block_.split) * kOctet + first % kOctet < tokens;
+    for (int first = 0; (first / kOctet * parts_ + part_) * kOctet + first % kOctet < tokens;
          first += kThreads / kRuns) {
-      const int owned = first + threadIdx.x / kRuns, turn = owned / kOctet * splits_,
-                token = (turn + block_.split) * kOctet + owned % kOctet;
+      const int owned = first + threadIdx.x / kRuns, turn = owned / kOctet * parts_,
+                token = (turn + part_) * kOctet + owned % kOctet;
       if (count > 0 && token < tokens)
         body(Piece{token, col, count, received() + (turn * kOctet + owned % kOctet) * kTokenBytes});
     }
   }
 
-  /// values = the sums of `kRun` weight rows from `row` on, added across the splits and scaled.
+  /// A piece as `finish_run` reads it.
   template <class Accumulator>
-  __device__ __forceinline__ void project(float (&values)[kRun], const Piece& piece, SharedAddress vectors,
-                                          int row) const {
-    const SharedLayout& shared = params_.shared;
-    const auto from = [&](int split) {
-      const SharedAddress start =
-          split == block_.split ? staged() + piece.token * kTokenBytes : piece.sums + split * kOctetBytes;
-      return *ptx::shared_pointer<Run<Accumulator>>(start + 4 * row);
-    };
-    Run<Accumulator> sum = from(0);
-#pragma unroll 2
-    for (int split = 1; split < splits_; ++split) {
-      const Run<Accumulator> more = from(split);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) sum.values[i] += more.values[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = sum.values[i];
-    if constexpr (!V::variant().scales_steps()) {
-      const float token_scale = ptx::shared_pointer<float>(vectors + shared.token_scales)[piece.token];
-      const Run<float> scales = *ptx::shared_pointer<Run<float>>(vectors + shared.weight_scales + 4 * row);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] = values[i] * token_scale * scales.values[i];
-    }
-  }
+  struct Run : RowRun {
+    using Values = float[kRun];
 
-  __device__ __forceinline__ void add_bias(float (&values)[kRun], SharedAddress vectors, int row) const {
-    if (!params_.shared.bias) return;
-    const Run<float> bias = *ptx::shared_pointer<Run<float>>(vectors + params_.shared.bias + 4 * row);
+    __device__ static constexpr bool fuses_bias(int) { return false; }
+
+    /// Adds the parts of K in their order.
+    __device__ __forceinline__ void sums(int side, Values& values) const {
+      const auto from = [&](int part) {
+        const SharedAddress start =
+            part == owner.part_ ? owner.own_sums() + piece.token * kTokenBytes : piece.sums + part * kOctetBytes;
+        return *ptx::shared_pointer<Vector<Accumulator>>(start + offset(side));
+      };
+      Vector<Accumulator> sum = from(0);
+#pragma unroll 2
+      for (int part = 1; part < owner.parts_; ++part) {
+        const Vector<Accumulator> more = from(part);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = add_unfused(values[i], bias.values[i]);
+        for (int i = 0; i < kRun; ++i) sum.values[i] += more.values[i];
+      }
+      const float token_scale = kScales ? ptx::shared_pointer<float>(vectors + shared().token_scales)[piece.token] : 1;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = static_cast<float>(sum.values[i]) * token_scale;
+    }
+    __device__ __forceinline__ void scales(int side, Values& values) const {
+      if constexpr (kScales) {
+        read(shared().weight_scales, side, values);
+      } else {
+#pragma unroll
+        for (float& value : values) value = 1;
+      }
+    }
+    __device__ __forceinline__ void biases(int side, Values& values) const { read(shared().bias, side, values); }
+
+    __device__ const SharedLayout& shared() const { return owner.params_.shared; }
+    __device__ int offset(int side) const { return 4 * (side * owner.params_.schedule.tile_n + piece.col); }
+    __device__ __forceinline__ void read(int vector, int side, Values& values) const {
+      const Vector<float> loaded = *ptx::shared_pointer<Vector<float>>(vectors + vector + offset(side));
+      copy_run(values, loaded.values);
+    }
+
+    const SkinnyEpilogue& owner;
+    const Piece& piece;
+    SharedAddress vectors;
+  };
+
+  template <class Accumulator>
+  __device__ __forceinline__ Run<Accumulator> run_of(const Piece& piece, const Tile& tile,
+                                                     const Destination& destination, SharedAddress vectors) const {
+    return {{params_.problem, destination, tile.batch, tile.row + piece.token, tile.col + piece.col, piece.count},
+            *this,
+            piece,
+            vectors};
   }
 
   template <class Accumulator>
@@ -173,8 +198,8 @@ class SkinnyEpilogue {
     const Tile tile = header.tile;
     for_each_piece(tile, tokens, [&](const Piece& piece) {
       float values[kRun];
-      project<Accumulator>(values, piece, vectors, piece.col);
-      add_bias(values, vectors, piece.col);
+      finish_run<plain_recipe(When::if_asked)>(params_.finishing(),
+                                               run_of<Accumulator>(piece, tile, destination, vectors), values);
       *reinterpret_cast<Out*>(destination.out + 2 * ((tile.row + piece.token) * destination.row_stride + tile.col +
                                                      piece.col)) = Out::of(values);
     });
@@ -188,36 +213,21 @@ class SkinnyEpilogue {
     float amax = 0;
     for_each_piece(tile, tokens, [&](const Piece& piece) {
       const int row = tile.row + piece.token, col = tile.col + piece.col;
-      Run<float> run;
+      Vector<float> run;
       float (&values)[kRun] = run.values;
-      project<Accumulator>(values, piece, vectors, piece.col);
-      if (problem.stops_before_bias()) stop_before_bias(problem, values, tile.batch, row, col, piece.count);
-      add_bias(values, vectors, piece.col);
-      if (problem.activation != Activation::none) {
-        if (problem.accumulate == Accumulate::exact)
-          activate<false>(values, problem.activation);
-        else
-          activate<true>(values, problem.activation);
-        if (problem.gated()) {
-          float up[kRun];
-          project<Accumulator>(up, piece, vectors, params_.schedule.tile_n + piece.col);
-          add_bias(up, vectors, params_.schedule.tile_n + piece.col);
-#pragma unroll
-          for (int i = 0; i < kRun; ++i) values[i] *= up[i];
-        }
-      }
-      destination.complete(values, row, col, piece.count, amax);
+      finish_run<Recipe{.approximate = When::if_asked}>(
+          params_.finishing(), run_of<Accumulator>(piece, tile, destination, vectors), values, amax);
       if (!quantizes_groups()) return destination.store(values, row, col, piece.count, destination.inverse_scale);
       parked(piece) = run;
       raise_atomically(maxima(block_.rank) + piece.token, amax_of_first(values, piece.count));
     });
-    if (destination.tracks_amax) publish_amax(problem, amax);
+    if (problem.amax.present) publish_amax(problem, amax);
     if (quantizes_groups()) write_groups(destination, tile, tokens);
   }
 
   /// Finished values wait for their group's amax where their sums were.
-  __device__ static Run<float>& parked(const Piece& piece) {
-    return *ptx::shared_pointer<Run<float>>(piece.sums + 4 * piece.col);
+  __device__ static Vector<float>& parked(const Piece& piece) {
+    return *ptx::shared_pointer<Vector<float>>(piece.sums + 4 * piece.col);
   }
 
   __device__ __forceinline__ void write_groups(const Destination& destination, const Tile& tile, int tokens) const {
@@ -229,7 +239,7 @@ class SkinnyEpilogue {
       float amax = 0;
 #pragma unroll 1
       for (int peer = 0; peer < params_.schedule.across; ++peer) amax = fmaxf(amax, maxima(peer)[piece.token]);
-      Run<float> run = parked(piece);
+      Vector<float> run = parked(piece);
       destination.store(run.values, at.row, at.col, piece.count,
                         settle_group_scale(params_.problem, amax, tile.batch, at));
     });
@@ -237,8 +247,8 @@ class SkinnyEpilogue {
 
   const Block& block_;
   const Params& params_;
-  int splits_;
-  int octet_owner_;  // of the octet that this lane sends
+  int part_, parts_;  // of K. A block that has only a part has only one item.
+  int octet_owner_;   // of the octet that this lane sends
 };
 
 }  // namespace gemm8::detail::hopper

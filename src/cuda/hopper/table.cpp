@@ -27,6 +27,14 @@ class HopperKernel final : public Kernel {
 
   bool runs_on(const DeviceInfo& device) const override { return device.is_hopper(); }
 
+  Layouts reads(const Problem& problem) const override {
+    const Variant& variant = entry_.variant;
+    const bool transposes = variant.row_major && variant.b == problem.weights[0].b.dtype && !problem.gated() &&
+                            !problem.scales_vary_along_k();
+    return {
+        .row_major_strip = transposes ? kStrip : 0, .strided_addend = variant.skinny(), .needs_widened_tokens = true};
+  }
+
   const char* why_not(const Problem& problem) const override {
     const Variant& variant = entry_.variant;
     if (problem.a.dtype != variant.a || problem.weights[0].b.dtype != variant.b) return "is for other types";
@@ -38,7 +46,7 @@ class HopperKernel final : public Kernel {
       return "cannot address tensors this large";
     if (const char* reason = why_not_sum(problem)) return reason;
     if (variant.skinny()) return nullptr;
-    if (problem.accumulate == Accumulate::exact && problem.activation > Activation::relu)
+    if (problem.accumulate == Accumulate::exact && problem.activation.smooth())
       return "has only the approximate activations";
     if (problem.addend.present && problem.addend.col_stride != 1) return "needs an addend with contiguous rows";
     return nullptr;

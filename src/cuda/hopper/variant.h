@@ -30,12 +30,15 @@ struct Variant {
   bool row_major = false;  // whether the weights lie as [K, N], in strips of kStrip columns
 
   GEMM8_INLINE constexpr bool skinny() const { return family == Family::skinny; }
-  GEMM8_INLINE constexpr bool widens() const { return size_of(a) > size_of(b); }
+  /// Whether 8-bit weights are converted to the tokens' 16-bit type in registers.
+  GEMM8_INLINE constexpr bool widens() const { return format_of(a).bits > format_of(b).bits; }
   GEMM8_INLINE constexpr bool scales_steps() const { return sum >= Sum::block_scaled; }
   /// The output type that epilogues have a shortcut for.
   GEMM8_INLINE constexpr DType usual_output() const { return a == DType::fp16 ? a : DType::bf16; }
   /// Elements of K in a step.
-  GEMM8_INLINE constexpr int step_k() const { return kRowBytes / size_of(b); }
+  GEMM8_INLINE constexpr int step_k() const { return format_of(b).elements_in(kRowBytes); }
+  /// Steps that share a scale, where scales vary along K.
+  GEMM8_INLINE constexpr int steps_per_group() const { return format_of(b).group / step_k(); }
   /// The tile as wgmma sees it.
   GEMM8_INLINE constexpr int rows() const { return skinny() ? tile_n : tile_m; }
   GEMM8_INLINE constexpr int columns() const { return skinny() ? tile_m : tile_n; }

@@ -8,20 +8,20 @@ namespace gemm8::detail::hopper {
 
 /// Whether this warp now holds the whole sums of its rows.
 template <class Accumulator, int Count>
-__device__ __forceinline__ bool gather_splits(const Block& block, Accumulator (&total)[Count]) {
+__device__ __forceinline__ bool gather_splits(const Block& block, const WorkItem& item, Accumulator (&total)[Count]) {
   struct alignas(16) Four {
     Accumulator values[4];
   };
   constexpr int kWarpBytes = 32 * sizeof(total), kStride = 32 * sizeof(Four);
-  const int splits = block.params.schedule.splits;
+  const int splits = item.parts;
   unsigned owner = warp_index();
   const int turn = block.params.schedule.by_splits.divide(owner);
   const SharedAddress barrier = block.exchange_barrier(turn);
   SharedAddress slot =
       block.base + block.params.shared.received + turn * (splits - 1) * kWarpBytes + lane_index() * sizeof(Four);
 
-  if (owner != block.rank) {
-    const SharedAddress to = ptx::in_block(slot + (block.rank - (block.rank > owner)) * kWarpBytes, owner);
+  if (owner != item.part) {
+    const SharedAddress to = ptx::in_block(slot + (item.part - (item.part > owner)) * kWarpBytes, owner);
 #pragma unroll
     for (int i = 0; i < Count; i += 4) ptx::send_words(to + i / 4 * kStride, total + i, ptx::in_block(barrier, owner));
     return false;

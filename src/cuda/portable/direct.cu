@@ -5,12 +5,11 @@
 //
 // A kernel starts with cold caches, and each line of code or parameters that it touches costs some 0.1 microseconds. So
 // the host flattens the problem, and the code stays short.
-#include "plan/direct.h"
+#include "cuda/portable/direct.h"
 
 #include <algorithm>
 
-#include "core/epilogue.h"
-#include "cuda/portable/direct.h"
+#include "core/finish.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/runtime.h"
@@ -19,7 +18,7 @@
 namespace gemm8::detail::portable {
 namespace {
 
-constexpr int kTile = kDirectTile, kThreads = kTile * kTile, kWarps = kThreads / 32;
+constexpr int kTile = 16, kThreads = kTile * kTile, kWarps = kThreads / 32;
 constexpr int kChunkBytes = 64;                                 // of a row: 16 for each of the four lanes that share it
 constexpr int kRoundBytes = kWarps * kChunkBytes, kRounds = 2;  // that are loaded at once
 
@@ -64,7 +63,7 @@ struct Job {
         before_bias_step(problem.out_before_bias.col_stride * 2) {}
 
   int m, n, row_bytes;
-  Activation activation;
+  Nonlinearity activation;
   DType bias_type, out_type;
   bool rounds, releases, prefetches;
   struct {
@@ -170,6 +169,25 @@ class Fp32Sum {
   float total_[kTile][2]{};
 };
 
+/// A thread's one value, whose terms are all in registers by the time that the sum is.
+struct LoneValue {
+  static constexpr Recipe kRecipe{
+      .bias = When::always, .gate = When::never, .addend = When::never, .amax = When::never};
+  using Values = float[1];
+
+  __device__ static constexpr bool fuses_bias(int) { return false; }
+  __device__ void sums(int, Values& value) const { value[0] = sum; }
+  __device__ void scales(int, Values& value) const { value[0] = scale; }
+  __device__ void biases(int, Values& value) const { value[0] = bias; }
+  __device__ void keep_before_bias(const Packet<DType::bf16, 1>& rounded) const {
+    *reinterpret_cast<std::uint16_t*>(job.before_bias.at(row) + col * job.before_bias_step) = rounded.bits(0);
+  }
+
+  const Job& job;
+  int row, col;
+  float sum, scale, bias;
+};
+
 template <class Sum>
 __global__ void __launch_bounds__(kThreads, std::is_same_v<Sum, Fp32Sum> ? 2 : 4)
     direct_product(const __grid_constant__ Job job) {
@@ -198,8 +216,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Sum, Fp32Sum> ? 2 : 4
   const float scale_a = job.scale_a.data ? float_at(scale_a_at) : job.numbers.a;
   const float scale_b = job.scale_b.data ? float_at(scale_b_at) : job.numbers.b;
   const float out_scale = job.out_scale ? float_at(job.out_scale) : job.numbers.out;
-  const float wide_bias = job.bias.data && job.bias_type == DType::fp32 ? float_at(bias_at) : 0;
-  const std::uint16_t narrow_bias =
+  const float fp32_bias = job.bias.data && job.bias_type == DType::fp32 ? float_at(bias_at) : 0;
+  const std::uint16_t short_bias =
       job.bias.data && job.bias_type != DType::fp32 ? *reinterpret_cast<const std::uint16_t*>(bias_at) : 0;
 
   const int warp = threadIdx.x / 32;
@@ -216,21 +234,19 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Sum, Fp32Sum> ? 2 : 4
   __syncthreads();
   if (!live) return;
 
-  float value[1]{};
+  float total = 0, value[1];
 #pragma unroll
-  for (const WarpSums& of_warp : sums) value[0] += of_warp[down][across];
-  value[0] = value[0] * scale_a * scale_b;
-  const std::uint16_t rounded = encode<DType::bf16>(value[0]);
-  if (job.before_bias.data)
-    *reinterpret_cast<std::uint16_t*>(job.before_bias.at(row) + col * job.before_bias_step) = rounded;
-  if (job.rounds) value[0] = decode<DType::bf16>(rounded);
-  value[0] +=
-      wide_bias + (job.bias_type == DType::fp16 ? decode<DType::fp16>(narrow_bias) : decode<DType::bf16>(narrow_bias));
-  activate<false>(value, job.activation);
+  for (const WarpSums& of_warp : sums) total += of_warp[down][across];
+  const float bias =
+      fp32_bias + (job.bias_type == DType::fp16 ? decode<DType::fp16>(short_bias) : decode<DType::bf16>(short_bias));
+  finish_run<LoneValue::kRecipe>({.activation = job.activation,
+                                  .rounds_before_bias = job.rounds,
+                                  .keeps_before_bias = job.before_bias.data != nullptr},
+                                 LoneValue{job, row, col, total * scale_a, scale_b, bias}, value);
   const float inverse_scale = out_scale == 1 ? 1 : 1 / out_scale;
   with_output_type(job.out_type, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    *reinterpret_cast<Bits<kType>*>(out) = encode<kType>(scaled_for_output<kType>(value[0], inverse_scale));
+    *reinterpret_cast<Bits<kType>*>(out) = cast_run<kType>(value, inverse_scale).bits(0);
   });
 }
 
@@ -243,7 +259,34 @@ class DirectKernel final : public Kernel {
   DirectKernel() : Kernel("direct") {}
 
   bool runs_on(const DeviceInfo& device) const override { return device.device.is_cuda(); }
-  const char* why_not(const Problem& problem) const override { return why_not_direct(problem); }
+
+  /// Every option that it lacks is code that a tiny product need not fetch.
+  const char* why_not(const Problem& problem) const override {
+    constexpr int kGridLimit = 65535;
+    if (!is_fp8(problem.a.dtype) && problem.a.dtype != DType::fp32) return "is for FP8 and fp32 operands";
+    if (problem.k == 0 || problem.a.format().bytes_of(problem.k) % 16 != 0) return "needs rows of whole 16 bytes";
+    if (problem.scales_vary_along_k() || problem.scale_a.row_shift || problem.weights[0].scale.row_shift)
+      return "takes tensor and row scales";
+    if (problem.gated() || problem.segmented() || problem.addend.present || problem.amax.present ||
+        problem.out_group_scales.present)
+      return "has no gate, offsets, addend, amax or group scales";
+    if (problem.m > kGridLimit || problem.batch.count > kGridLimit || problem.batch.rank > 1 || problem.k > 1 << 24)
+      return "is for small problems";
+    if (problem.batch_invariant) return "is not batch-invariant, since large batches need another kernel";
+    if (std::int64_t{ceil_div(problem.m, kTile)} * ceil_div(problem.n, kTile) * problem.batch.count >
+        problem.max_blocks)
+      return "needs a block for each tile";
+    return nullptr;
+  }
+
+  /// It widens FP8 itself, which for a small product beats a launch that widens the tokens for a Hopper kernel.
+  Layouts reads(const Problem& problem) const override {
+    constexpr double kBytes = 8e6;
+    constexpr int kLongestK = 4096;  // a block walks all of K by itself
+    const double bytes =
+        1.0 * ceil_div(problem.m, kTile) * problem.batch.count * problem.n * std::max(problem.k, kGroup);
+    return {.beats_widening = problem.k <= kLongestK && bytes <= kBytes && !why_not(problem)};
+  }
 
   /// In microseconds, on the scale of the Hopper kernels' estimates. Every tile reads its operands from L2 by itself.
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
@@ -256,8 +299,8 @@ class DirectKernel final : public Kernel {
     const double time = kStart + kLaterTurn * std::floor((row_bytes - 1) / (kRounds * kRoundBytes)) +
                         kPerTile * tiles / device.multiprocessors +
                         std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs);
-    const bool counted_on =
-        device.is_hopper() && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype);  // by staging
+    // On Hopper, such tokens were left unwidened for this kernel's sake.
+    const bool counted_on = device.is_hopper() && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype);
     if (time < kWorthwhile || problem.m <= 2 * kTile || counted_on) found.push_back({{.kernel = name()}, time});
   }
 

@@ -1,6 +1,6 @@
 // The product for any GPU from Ampere on, and any types. Operands are widened to 16 bits on their way into shared
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
-#include "core/epilogue.h"
+#include "core/column_terms.h"
 #include "cuda/amax.cuh"
 #include "cuda/experts/row_tiles.h"
 #include "cuda/odd_runs.cuh"
@@ -28,9 +28,9 @@ struct Job {
   /// A grouped product's count is on the device, so the host can only bound it.
   GEMM8_INLINE std::int64_t strips(int row_tiles) const {
     return std::int64_t{row_tiles} * ceil_div(problem.n, strip_width(problem)) *
-           (problem.grouped() ? 1 : problem.batch.count);
+           (problem.segmented() ? 1 : problem.batch.count);
   }
-  __device__ int row_tiles() const { return problem.grouped() ? list.count() : ceil_div(problem.m, kTile); }
+  __device__ int row_tiles() const { return problem.segmented() ? list.count() : ceil_div(problem.m, kTile); }
 
   cuda::RowTiles list;
   Problem problem;
@@ -41,13 +41,13 @@ struct Tile {
   __device__ Tile(const Job& job, std::int64_t index, int part)
       : problem(job.problem), width(kTile / problem.projections()) {
     const int tiles_m = job.row_tiles(), strips = ceil_div(problem.n, strip_width(problem)), down = index % tiles_m;
-    const cuda::RowTile at = problem.grouped()
+    const cuda::RowTile at = problem.segmented()
                                  ? job.list[down]
                                  : cuda::RowTile{static_cast<int>(index / tiles_m / strips), down * kTile, problem.m};
-    batch = at.group;
+    batch = at.entry;
     row = at.row;
     col = index / tiles_m % strips * strip_width(problem) + part * width;
-    rows = min(kTile, at.group_end - row);
+    rows = min(kTile, at.end - row);
     cols = min(width, problem.n - col);
   }
 
@@ -144,6 +144,10 @@ __device__ __forceinline__ void multiply(float (&sums)[2][4][4], const Slab& tok
 constexpr int kRun = 4;
 using Run = float[kRun];
 
+struct TileRun : TermsRun<kRun> {
+  __device__ static constexpr bool fuses_bias(int side) { return side == 1; }  // the other may stop before its bias
+};
+
 /// Calls `body(row, col)` for each of this thread's runs of a tile.
 template <class Body>
 __device__ __forceinline__ void for_each_run(const Tile& tile, Body&& body) {
@@ -163,15 +167,13 @@ __device__ __forceinline__ void finish_tile(const Tile& tile, const Destination&
   ColumnTerms<kRun> terms;
   terms.load(problem, tile.batch, tile.weight_row(threadIdx.x * kRun));
   for_each_run(tile, [&](int row, int col) {
-    const Place at{tile.row + row, tile.col + col, true};
-    Run values[2];
+    Run unscaled[2], values;
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i)
-      values[i / kRun][i % kRun] = __uint_as_float(sums[row][(col + i / kRun * tile.width) % kTile + i % kRun]);
-    terms.finish(problem, values, epilogue_scale(problem, problem.scale_a, tile.batch, at.row), tile.batch, at,
-                 tile.cols - col);
-    destination.complete(values[0], at.row, at.col, tile.cols - col, amax);
-    use(values[0], row, col);
+      unscaled[i / kRun][i % kRun] = __uint_as_float(sums[row][(col + i / kRun * tile.width) % kTile + i % kRun]);
+    const RowRun place{problem, destination, tile.batch, tile.row + row, tile.col + col, tile.cols - col};
+    finish_run<TileRun::kRecipe>(problem.finishing(), TileRun{{place, terms, unscaled}}, values, amax);
+    use(values, row, col);
   });
   if (problem.amax.present) publish_amax(problem, amax);
 }
@@ -278,7 +280,7 @@ class PortableKernel final : public Kernel {
                           : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
                                                                                   : product<DType::fp16, float>;
     const Job job{cuda::list_row_tiles(problem, kTile, context), problem};
-    const int row_tiles = problem.grouped() ? cuda::most_row_tiles(problem, kTile) : ceil_div(problem.m, kTile);
+    const int row_tiles = problem.segmented() ? cuda::most_row_tiles(problem, kTile) : ceil_div(problem.m, kTile);
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
                         {.blocks = std::min<unsigned>(cuda::blocks_for(job.strips(row_tiles)), problem.max_blocks),
                          .threads = kThreads,

@@ -38,6 +38,10 @@ __device__ __forceinline__ void arrive_in_cluster(SharedAddress barrier) {
 __device__ __forceinline__ void arrive_expecting(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+/// Announces bytes without arriving.
+__device__ __forceinline__ void expect_bytes(SharedAddress barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
 /// Arrives once this thread's earlier `copy_word_async` calls have landed.
 __device__ __forceinline__ void arrive_after_copies(SharedAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -75,9 +79,16 @@ __device__ __forceinline__ void keep(int value, SharedAddress unused) {
 }
 
 /// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
-__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t (&pairs)[4]) {
+__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
                : "memory");
 }
 
@@ -96,6 +107,13 @@ __device__ __forceinline__ void send_words(SharedAddress to, const Word* words, 
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
       "r"(bits(0)), "r"(bits(1)), "r"(bits(2)), "r"(bits(3)), "r"(barrier)
       : "memory");
+}
+
+/// The lane's index, read where this is called. What follows from it cannot be moved out of a loop or a branch.
+__device__ __forceinline__ int lane_index_here() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
 }
 
 /// True in one lane of a converged warp. Unlike `lane == 0`, it tells the compiler that only one thread follows.

@@ -8,14 +8,14 @@
 namespace gemm8::detail::ptx {
 
 /// Which of a wgmma's 16-bit operands has K as its slow axis.
-enum class Turned { neither, rows, columns };
+enum class Transposed { neither, rows, columns };
 
 /// A tile of 128-byte rows with the 128-byte swizzle. Only the descriptor's low word changes, so moving it is
 /// one 32-bit addition in a uniform register: arithmetic in front of a wgmma idles the tensor cores.
 class TileDescriptor {
  public:
-  /// `tile` is aligned to 1024 bytes, and the same in the whole warp. A turned tile has K as its slow axis, and comes
-  /// in strips of 128 bytes that lie `strip_bytes` apart.
+  /// `tile` is aligned to 1024 bytes, and the same in the whole warp. A transposed tile has K as its slow axis, and
+  /// comes in strips of 128 bytes that lie `strip_bytes` apart.
   __device__ explicit TileDescriptor(SharedAddress tile, int strip_bytes = 16)
       : low_(__shfl_sync(~0U, (tile & 0x3FFFF) >> 4 | strip_bytes << 12, 0)) {}
   __device__ TileDescriptor operator+(unsigned bytes) const {
@@ -84,15 +84,15 @@ __device__ __forceinline__ void pin(T (&registers)[N]) {
                : OPERANDS_##R(constraint, 0) : __VA_ARGS__, "l"(columns.bits()), "r"(int{accumulate}))
 
 #define WGMMA_16_BIT(N, R, types, inputs, keep)                                                          \
-  if constexpr (Turn == Turned::rows)                                                                    \
+  if constexpr (Which == Transposed::rows)                                                                    \
     WGMMA(N, R, types, inputs, keep, ", 1, 1, 1, 0", "+f", "l"(rows.bits()));                            \
-  else if constexpr (Turn == Turned::columns)                                                            \
+  else if constexpr (Which == Transposed::columns)                                                            \
     WGMMA(N, R, types, inputs, keep, ", 1, 1, 0, 1", "+f", "l"(rows.bits()));                            \
   else                                                                                                   \
     WGMMA(N, R, types, inputs, keep, ", 1, 1, 0, 0", "+f", "l"(rows.bits()))
 
 #define FROM_SHARED(N, R, inputs, keep)                                                                  \
-  template <DType Rows, DType Columns, Turned Turn, class Sum>                                           \
+  template <DType Rows, DType Columns, Transposed Which, class Sum>                                           \
   __device__ __forceinline__ void wgmma(Sum (&d)[R], TileDescriptor rows, TileDescriptor columns, bool accumulate) { \
     if constexpr (Rows == DType::int8)                                                                   \
       WGMMA(N, R, "k32.s32.s8.s8", inputs, keep, "", "+r", "l"(rows.bits()));                            \

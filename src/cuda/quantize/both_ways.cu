@@ -302,7 +302,7 @@ void launch(const TwoWayCast& cast, const Context& context) {
   const int longest =
       std::max({job.row_maxima.count, job.column_maxima.count, job.tile_maxima.count, job.column_sums.count});
   const dim3 tiles(blocks_for(job.tiles)), totals(ceil_div(longest, 32), kTotals);
-  with_wide_type(cast.by_rows.x.dtype, [&](auto type) {
+  with_unquantized_type(cast.by_rows.x.dtype, [&](auto type) {
     constexpr DType kIn = decltype(type)::value;
     if (job.surveys()) start(survey_tiles<kIn>, tiles), start(combine_partials, totals);
     start(cast.by_rows.out.dtype == DType::e4m3 ? quantize_both_ways<kIn, DType::e4m3>

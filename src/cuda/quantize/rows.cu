@@ -44,7 +44,7 @@ class AnySpan {
   /// Calls `combine(held value, own value)` for each element.
   template <class Combine>
   __device__ __forceinline__ void into(Held& held, Combine combine) const {
-    with_wide_type(matrix_.dtype, [&](auto type) {
+    with_unquantized_type(matrix_.dtype, [&](auto type) {
       Packet<decltype(type)::value, kRun> packets[kHeldRuns]{};
 #pragma unroll
       for (int run = 0; run < kHeldRuns; ++run)
@@ -56,7 +56,7 @@ class AnySpan {
 
   /// Stores the held values, and leaves them rounded as they were stored.
   __device__ __forceinline__ void store(Held& held) const {
-    with_wide_type(matrix_.dtype, [&](auto type) {
+    with_unquantized_type(matrix_.dtype, [&](auto type) {
 #pragma unroll
       for (int run = 0; run < kHeldRuns && span_.count(run) > 0; ++run) {
         const auto packet = Packet<decltype(type)::value, kRun>::of(held[run]);

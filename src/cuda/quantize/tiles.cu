@@ -104,7 +104,7 @@ void quantize_tiles(const Cast& cast, const Context& context) {
   Job job{.down = ceil_div(cast.m, kGroup), .across = ceil_div(cast.k, kGroup), .cast = cast};
   job.tiles = std::int64_t{job.down} * job.across * cast.batch.count;
   const auto start = [&](unsigned blocks) {
-    with_wide_type(cast.x.dtype, [&](auto type) {
+    with_unquantized_type(cast.x.dtype, [&](auto type) {
       launch_kernel(reinterpret_cast<const void*>(quantize_by_tiles<decltype(type)::value>),
                     {.blocks = blocks, .threads = kThreads}, &job, context);
     });

@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Job j
     const float scale = copy.scale.at(copy.batch, batch, row, col / kGroup);
 #pragma unroll
     for (float& value : values) value *= scale;
-    with_wide_type(copy.to.dtype, [&](auto type) {
+    with_unquantized_type(copy.to.dtype, [&](auto type) {
       Packet<decltype(type)::value, kGatherRun>::of(values).store(to, copy.to.col_stride, count);
     });
   });

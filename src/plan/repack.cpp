@@ -1,11 +1,10 @@
-#include "plan/staging.h"
+#include "plan/repack.h"
 
 #include <algorithm>
 
 #include "core/fold.h"
 #include "core/text.h"
-#include "plan/direct.h"
-#include "plan/inspect.h"
+#include "plan/choose.h"
 
 namespace gemm8::detail {
 namespace {
@@ -18,64 +17,63 @@ std::size_t checked_size(std::size_t count, std::size_t each) {
   return count * each;
 }
 
-/// GPU kernels read operands in aligned 16-byte pieces along K.
-const char* why_unreadable(const Matrix& operand, int rows, int k) {
-  const auto misaligned = [&](std::int64_t stride) { return stride * size_of(operand.dtype) % kVectorBytes != 0; };
+/// Null if kernels that read aligned pieces along K can read the operand.
+const char* why_unreadable(const Matrix& operand, int rows, int k, const Layouts& read) {
+  if (read.row_alignment == 0) return nullptr;
+  const auto misaligned = [&](std::int64_t stride) {
+    return stride % operand.format().elements_in(read.row_alignment);
+  };
   if (operand.col_stride != 1) return "K is not its contiguous axis";
-  if (reinterpret_cast<std::uintptr_t>(operand.data) % kVectorBytes != 0) return "it does not start on 16 bytes";
+  if (reinterpret_cast<std::uintptr_t>(operand.data) % read.row_alignment != 0) return "it does not start on 16 bytes";
   if (misaligned(operand.row_stride) || std::ranges::any_of(operand.batch_strides, misaligned))
     return "its rows are not aligned to 16 bytes";
   if (rows > 1 && operand.row_stride < k) return "its rows overlap";
   return nullptr;
 }
 
-/// Hopper's tensor cores can turn 16-bit tiles themselves. The kernels that do so take whole strips of 64 columns.
-bool reads_row_major(const Problem& problem) {
-  Matrix turned = problem.weights[0].b;
-  std::swap(turned.row_stride, turned.col_stride);
-  return size_of(turned.dtype) == 2 && problem.n % 64 == 0 && problem.k > 1 && !problem.gated() &&
-         !problem.scales_vary_along_k() && std::ranges::count(turned.batch_strides, 0) == kMaxBatchRank &&
-         !why_unreadable(turned, problem.k, problem.n);
+bool reads_row_major(const Problem& problem, const Layouts& read) {
+  Matrix transposed = problem.weights[0].b;
+  std::swap(transposed.row_stride, transposed.col_stride);
+  return read.row_major_strip > 0 && problem.n % read.row_major_strip == 0 && problem.k > 1 &&
+         std::ranges::count(transposed.batch_strides, 0) == kMaxBatchRank &&
+         !why_unreadable(transposed, problem.k, problem.n, read);
 }
 
-const char* why_repack_a(const Problem& problem) {
+const char* why_repack_a(const Problem& problem, const Layouts& read) {
   Problem as_given = problem, packed = problem;
   WorkspaceLayout unused;
   packed.a = Temporary::packed(problem.a, problem.a.dtype, problem.batch, problem.m, problem.k, unused).layout;
   fold(as_given);
   fold(packed);
-  if (problem.device.is_cuda())
-    if (const char* reason = why_unreadable(as_given.a, as_given.m, problem.k)) return reason;
+  if (const char* reason = why_unreadable(as_given.a, as_given.m, problem.k, read)) return reason;
   // Otherwise each batch entry would read all the weights again, and might get other bits than the contiguous tensor.
   return packed.m > as_given.m ? "its batch axes do not continue its rows" : nullptr;
 }
 
-/// Whether `direct`, which widens FP8 itself, beats a launch that widens `a` and then a Hopper kernel.
-bool suits_direct(Problem problem) {
-  constexpr double kTokenTile = kDirectTile, kBytes = 8e6;
-  constexpr int kLongestK = 4096;  // a block walks all of K by itself
-  if (problem.k > kLongestK || why_repack_a(problem)) return false;
+bool widens_a(Problem problem, const DeviceInfo& device, bool copied_anyway) {
+  if (problem.accumulate != Accumulate::exact || !is_fp8(problem.a.dtype)) return false;
   fold(problem);
-  return !why_not_direct(problem) &&
-         std::ceil(problem.m / kTokenTile) * problem.batch.count * problem.n * std::max(problem.k, kGroup) <= kBytes;
+  const Layouts read = layouts_read(problem, device);
+  return read.needs_widened_tokens && (copied_anyway || !read.beats_widening);
 }
 
-/// `rows` and `k` are the operand's.
+/// Gives the scales of a [rows, k] operand in this format the type that kernels read.
 template <class Operation>
-void widen(Operation& operation, ScaleGrid& scale, const char* name, int rows, int k, WorkspaceLayout& workspace,
-           std::vector<Repack>& repacks) {
-  if (!scale.present || scale.dtype == DType::fp32) return;
+void widen(Operation& operation, ScaleGrid& scale, const char* name, const Format& format, int rows, int k,
+           WorkspaceLayout& workspace, std::vector<Repack>& repacks) {
+  if (!scale.present || scale.dtype == format.scale_type) return;
   const bool by_row = scale.row_stride != 0, by_group = scale.varies_along_k();
-  repacks.emplace_back(
-      operation, scale, DType::fp32, by_row ? ceil_div(scale.first_row + rows, 1 << scale.row_shift) : 1,
-      by_group ? ceil_div(k, kGroup) : 1, workspace, text("widen ", name, " from ", scale.dtype, " to fp32"));
+  repacks.emplace_back(operation, scale, format.scale_type,
+                       by_row ? ceil_div(scale.first_row + rows, 1 << scale.row_shift) : 1,
+                       by_group ? ceil_div(k, format.group) : 1, workspace,
+                       text("widen ", name, " from ", scale.dtype, " to ", format.scale_type));
   if (!by_group) scale.col_stride = 0;
 }
 
 template <class Operation>
-std::vector<Repack> widen_only_scale(Operation& operation, WorkspaceLayout& workspace) {
+std::vector<Repack> widen_only_scale(Operation& operation, const Matrix& stored, WorkspaceLayout& workspace) {
   std::vector<Repack> repacks;
-  widen(operation, operation.scale, "scale", operation.m, operation.k, workspace, repacks);
+  widen(operation, operation.scale, "scale", stored.format(), operation.m, operation.k, workspace, repacks);
   return repacks;
 }
 
@@ -83,8 +81,8 @@ std::vector<Repack> widen_only_scale(Operation& operation, WorkspaceLayout& work
 
 std::int64_t operand_pitch(std::int64_t k, DType dtype) {
   // A step of a row that straddles two cache lines costs TMA two requests. Short rows are not worth the padding.
-  const int alignment = k * size_of(dtype) >= std::int64_t{8} * kLineBytes ? kLineBytes : kVectorBytes;
-  return round_up(k, alignment / size_of(dtype));
+  const int alignment = format_of(dtype).bytes_of(k) >= std::int64_t{8} * kLineBytes ? kLineBytes : kVectorBytes;
+  return round_up(k, format_of(dtype).elements_in(alignment));
 }
 
 std::size_t WorkspaceLayout::reserve(std::size_t bytes) {
@@ -127,38 +125,45 @@ Copy Repack::apply(Matrix& member, Device device, const Batch& batch, void* work
   return copy;
 }
 
-std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& workspace) {
+std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, WorkspaceLayout& workspace) {
   std::vector<Repack> repacks;
   const int k = problem.k;
-  const bool reads_operands = k > 0 && problem.backend != Backend::cublaslt;  // the peer gets them as they are
+  const Layouts read = layouts_read(problem, device);
+  const bool reads_operands = k > 0 && !read.as_given;
 
   for (int side = 0; side < problem.projections(); ++side) {
     Projection& weight = problem.weights[side];
     const char* part = !problem.gated() ? "" : side == 0 ? " (gate)" : " (up)";
-    const char* reason = problem.device.is_cuda() ? why_unreadable(weight.b, problem.n, k) : nullptr;
-    if (reads_operands && reason && !(hopper && reads_row_major(problem)))
+    const char* reason = why_unreadable(weight.b, problem.n, k, read);
+    if (reads_operands && reason && !reads_row_major(problem, read))
       repacks.emplace_back(problem, weight.b, weight.b.dtype, problem.n, k, workspace,
                            text("repack b", part, ": ", reason));
-    widen(problem, weight.scale, "scale_b", problem.n, k, workspace, repacks);
+    widen(problem, weight.scale, "scale_b", weight.b.format(), problem.n, k, workspace, repacks);
   }
   if (!repacks.empty()) problem.constant_b = false;  // the promise does not cover what this call writes
 
-  widen(problem, problem.scale_a, "scale_a", problem.m, k, workspace, repacks);
-  widen(problem, problem.out_scale, "out_scale", 1, 1, workspace, repacks);
+  widen(problem, problem.scale_a, "scale_a", problem.a.format(), problem.m, k, workspace, repacks);
+  widen(problem, problem.out_scale, "out_scale", problem.out.format(), 1, 1, workspace, repacks);
   // Only some kernels take such an addend, and with one token it may turn into an ordinary one.
-  if (hopper && problem.batch_invariant && problem.addend.present && problem.addend.col_stride != 1 && problem.n > 1)
+  if (!read.strided_addend && problem.batch_invariant && problem.addend.present && problem.addend.col_stride != 1 &&
+      problem.n > 1)
     repacks.emplace_back(problem, problem.addend, problem.addend.dtype, problem.m, problem.n, workspace,
                          "repack addend: N is not its contiguous axis");
   if (!reads_operands) return repacks;
-  if (hopper && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype) && !suits_direct(problem))
+  const char* reason = why_repack_a(problem, read);
+  if (widens_a(problem, device, reason != nullptr))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");
-  else if (const char* reason = why_repack_a(problem))
+  else if (reason)
     repacks.emplace_back(problem, problem.a, problem.a.dtype, problem.m, k, workspace, text("repack a: ", reason));
   return repacks;
 }
 
-std::vector<Repack> stage(Cast& cast, WorkspaceLayout& workspace) { return widen_only_scale(cast, workspace); }
-std::vector<Repack> stage(Copy& copy, WorkspaceLayout& workspace) { return widen_only_scale(copy, workspace); }
+std::vector<Repack> plan_repacks(Cast& cast, WorkspaceLayout& workspace) {
+  return widen_only_scale(cast, cast.out, workspace);
+}
+std::vector<Repack> plan_repacks(Copy& copy, WorkspaceLayout& workspace) {
+  return widen_only_scale(copy, copy.from, workspace);
+}
 
 }  // namespace gemm8::detail

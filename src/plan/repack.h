@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/problem.h"
+#include "plan/kernel.h"
 
 namespace gemm8::detail {
 
@@ -62,8 +62,8 @@ class Repack {
 };
 
 /// The copies that a non-empty operation needs. The operation is left as its kernel will see it, but not folded.
-std::vector<Repack> stage(Problem& problem, bool hopper, WorkspaceLayout& workspace);
-std::vector<Repack> stage(Cast& cast, WorkspaceLayout& workspace);
-std::vector<Repack> stage(Copy& copy, WorkspaceLayout& workspace);
+std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, WorkspaceLayout& workspace);
+std::vector<Repack> plan_repacks(Cast& cast, WorkspaceLayout& workspace);
+std::vector<Repack> plan_repacks(Copy& copy, WorkspaceLayout& workspace);
 
 }  // namespace gemm8::detail

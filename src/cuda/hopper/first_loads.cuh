@@ -14,13 +14,14 @@ __device__ __forceinline__ ptx::Coordinates at_k(ptx::Coordinates start, int k, 
                    : ptx::Coordinates{start.col + k, start.row, start.batch};
 }
 
-/// One warp's box of the first tile.
+/// One warp's box of the first tile. `index` is its place among the four `FirstBox`es.
 template <class V>
 class FirstLoad {
  public:
   __device__ FirstLoad(const Block& block, int index)
       : block_(block), box_(block.params.first_boxes[block.rank % 2][index]), weights_(index >= 2), down_(blockIdx.y) {
-    const int entry = block.params.opening.entry.divide(down_), across = block.params.opening.band.divide(down_);
+    const int entry = block.params.first_loads.entry.divide(down_),
+              across = block.params.first_loads.band.divide(down_);
     start_ = {box_.col,
               box_.row + static_cast<int>(down_) * box_.row_per_down + across * box_.row_per_across +
                   block.rank * box_.row_per_rank,
@@ -30,10 +31,11 @@ class FirstLoad {
   /// Sends every `stride`th of the first steps to L2, so that memory is busy while the previous kernel ends. L2 is
   /// coherent, so this needs no promise. The first row of tiles does it for all.
   __device__ __forceinline__ void prefetch(int first, int stride) const {
-    const Opening& opening = block_.params.opening;
-    const int end = block_.first_stages > 0 && box_.present && down_ == 0 ? min(opening.prefetch_end, block_.steps) : 0;
+    const FirstLoads& first_loads = block_.params.first_loads;
+    const bool prefetches = block_.first_stages > 0 && box_.present && down_ == 0;
+    const int end = prefetches ? min(first_loads.prefetch_end, steps().count) : 0;
 #pragma unroll 1
-    for (int step = opening.prefetch_begin + first; step < end; step += stride)
+    for (int step = first_loads.prefetch_begin + first; step < end; step += stride)
       if (ptx::elect_one()) ptx::prefetch_box(block_.params.maps[box_.map], at(step, start_));
   }
 
@@ -60,8 +62,9 @@ class FirstLoad {
   }
 
  private:
+  __device__ Steps steps() const { return block_.params.schedule.steps(block_.rank); }
   __device__ ptx::Coordinates at(int step, ptx::Coordinates start) const {
-    return at_k(start, (block_.first_step + step) * V::variant().step_k(), V::variant().row_major && weights_);
+    return at_k(start, (steps().first + step) * V::variant().step_k(), V::variant().row_major && weights_);
   }
 
   const Block& block_;

@@ -1,0 +1,108 @@
+// A tile's way out of `wide`. Each consumer warp writes its 16 rows to outboxes in shared memory, 128 bytes of each row
+// to an outbox, and TMA takes them from there.
+//
+// All blocks end their tiles at about the same time, and if they all stored at once, memory would hold them up for
+// thousands of cycles. So the outboxes hold a whole tile where they can. The consumers go straight on to the next tile,
+// and a producer warp spreads the stores over that tile's time.
+#pragma once
+
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace gemm8::detail::hopper {
+
+__device__ __forceinline__ SharedAddress outbox_of(const Block& block, int warp, int slot) {
+  return block.base + block.params.shared.epilogue + warp * kOutboxBytes + slot * block.params.shared.outbox_pitch;
+}
+
+/// An outbox is swizzled as TMA expects, which also keeps a warp's stores out of each other's banks.
+__device__ __forceinline__ SharedAddress in_outbox(SharedAddress outbox, int row, int byte) {
+  return outbox + row * kRowBytes + (byte ^ row % 8 * 16);
+}
+
+/// How many of a tile's first rows TMA may store. It clips a box at the output's edge only in whole pieces of 16 bytes,
+/// and not at all where a segment ends.
+__device__ __forceinline__ int tma_rows_of(const Params& params, const Tile& tile) {
+  const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);
+  if (!params.output.aligned || columns * params.output.element_bytes % 16 != 0) return 0;
+  const int rows = min(params.schedule.tile_m, tile.end - tile.row);
+  return params.problem.segmented() ? rows / kWarpRows * kWarpRows : rows;
+}
+
+/// Where a warp's `box`th outbox lies in the output or the addend.
+__device__ __forceinline__ ptx::Coordinates outbox_place(const Params& params, ptx::Coordinates tile, int warp,
+                                                         int box) {
+  return {tile.col + box * params.output.box_columns, tile.row + warp * kWarpRows, tile.batch};
+}
+
+/// One thread calls this.
+__device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinates tile, int warp, int box) {
+  const Params& params = block.params;
+  ptx::store_box(params.maps[box == params.output.whole_boxes ? kNarrowOutMap : kOutMap],
+                 outbox_place(params, tile, warp, box), outbox_of(block, warp, box % kOutboxSlots));
+}
+
+/// A producer warp stores a tile that another follows, a few outboxes at a time: the next tile's loads would otherwise
+/// queue behind them all.
+__device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates tile, int rows) {
+  const Output& output = block.params.output;
+  ptx::publish_to_tma();
+  int in_flight = 0;
+#pragma unroll 1
+  for (int box = 0; box < output.tma_boxes; ++box)
+#pragma unroll 1
+    for (int warp = 0; warp * kWarpRows < rows; ++warp) {
+      if (in_flight++ == output.stores_in_flight) ptx::wait_for_store_reads<0>(), in_flight = 1;
+      if (ptx::elect_one()) store_outbox(block, tile, warp, box);
+      ptx::commit_stores();
+    }
+  ptx::wait_for_store_reads<0>();
+  __syncwarp();
+}
+
+/// A producer warp brings a tile's addend into the outboxes while the tile is multiplied. The epilogue then finds each
+/// addend where its result will go, and never waits for memory. `barrier` counts the bytes.
+__device__ __forceinline__ void load_addend(const Block& block, ptx::Coordinates tile, int rows,
+                                            SharedAddress barrier) {
+  const Params& params = block.params;
+  const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);  // negative in a pair's spare tile
+  const int boxes = (max(columns, 0) * params.output.element_bytes + kRowBytes - 1) / kRowBytes;
+#pragma unroll 1
+  for (int warp = 0; warp * kWarpRows < rows; ++warp) {
+    __nanosleep(params.output.addend_pause_ns);  // leaves most of the bandwidth to the operands
+    if (!ptx::elect_one()) continue;
+    ptx::expect_bytes(barrier, boxes * kOutboxBytes);
+#pragma unroll 1
+    for (int box = 0; box < boxes; ++box)
+      ptx::load_box(outbox_of(block, warp, box), params.maps[kAddendMap], outbox_place(params, tile, warp, box),
+                    barrier, ptx::kEvictFirst);
+  }
+  __syncwarp();
+}
+
+/// A warp copies `rows` x `columns` of an outbox with ordinary stores, where TMA would write too much or cannot write.
+__device__ __forceinline__ void copy_outbox(const Output& output, SharedAddress outbox, const Destination& destination,
+                                            Place at, int rows, int columns) {
+  const int size = output.element_bytes, lane = lane_index();
+  char* out = destination.out + (at.row * destination.row_stride + at.col * destination.col_stride) * size;
+  const std::int64_t pitch = destination.row_stride * size;
+  if (output.aligned && columns * size % 16 == 0) {
+    const int byte = lane % 8 * 16;
+#pragma unroll
+    for (int i = 0, row = lane / 8; i < kWarpRows / 4; ++i, row += 4)
+      if (row < rows && byte < columns * size)
+        *reinterpret_cast<uint4*>(out + row * pitch + byte) = *ptx::shared_pointer<uint4>(in_outbox(outbox, row, byte));
+    return;
+  }
+  const auto copy_elements = [&]<class Element>(Element) {
+#pragma unroll 1
+    for (int column = lane; column < columns; column += 32)
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row)
+        reinterpret_cast<Element*>(out + row * pitch)[column * destination.col_stride] =
+            *ptx::shared_pointer<Element>(in_outbox(outbox, row, column * sizeof(Element)));
+  };
+  size == 1 ? copy_elements(std::uint8_t{}) : size == 2 ? copy_elements(std::uint16_t{}) : copy_elements(0U);
+}
+
+}  // namespace gemm8::detail::hopper
