@@ -37,9 +37,14 @@ add_library(gemm8 SHARED
   src/cpu/matmul.cpp
   src/cpu/portable.cpp
   src/cpu/quantize.cpp
+  src/layers/chain.cpp
+  src/layers/layers.cpp
+  src/layers/projection.cpp
+  src/layers/steps.cpp
   src/plan/choose.cpp
   src/plan/plan.cpp
   src/plan/repack.cpp
+  src/plan/sequence.cpp
   src/plan/steps.cpp
   src/plan/tuning.cpp
   src/plan/tuning_file.cpp)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm8/experts.h"
+#include "gemm8/layers.h"
 #include "gemm8/matmul.h"
 #include "gemm8/plan.h"
 #include "gemm8/quantize.h"

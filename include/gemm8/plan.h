@@ -26,6 +26,11 @@ struct Stream {
   int cpu_threads = 0;  ///< 0 is OpenMP's default.
 };
 
+// In layers.h, with their `plan`.
+struct Linear;
+struct Mlp;
+struct Moe;
+
 namespace detail {
 struct PlanState;
 }
@@ -47,8 +52,13 @@ class GEMM8_API Plan {
   void run(const Dequantize& dequantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SortByExpert& sort, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SumExperts& sum, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const Linear& layer, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const Mlp& layer, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const Moe& layer, Workspace workspace = {}, Stream stream = {}) const;
 
  private:
+  friend struct detail::PlanState;
+
   std::shared_ptr<const detail::PlanState> state_;
 };
 

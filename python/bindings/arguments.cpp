@@ -15,7 +15,7 @@ struct Choice {
 };
 
 template <typename Value>
-Value choose(const char* name, nb::handle value, std::initializer_list<Choice<Value>> choices) {
+Value choose(Argument value, std::initializer_list<Choice<Value>> choices) {
   std::string_view given;
   if (value.is_none() || (nb::try_cast(value, given) && !given.empty())) {
     for (const auto& choice : choices) {
@@ -27,62 +27,64 @@ Value choose(const char* name, nb::handle value, std::initializer_list<Choice<Va
     if (!list.empty()) list += &choice == choices.end() - 1 ? " or " : ", ";
     list += choice.name.empty() ? "None" : std::string("'").append(choice.name) + "'";
   }
-  throw Error(std::string(name) + " is " + nb::repr(value).c_str() + ". Use " + list + ".");
+  throw Error(std::string(value.name) + " is " + nb::repr(value).c_str() + ". Use " + list + ".");
 }
 
 }  // namespace
 
-DType parse_dtype(const char* name, nb::handle value) {
+DType parse_dtype(Argument value) {
   if (const auto dtype = pytorch::dtype_of(value); dtype && !is_index(*dtype)) return *dtype;
-  throw Error(std::string(name) + " is " + nb::repr(value).c_str() +
+  throw Error(std::string(value.name) + " is " + nb::repr(value).c_str() +
               ". gemm8 works with torch.float8_e4m3fn, float8_e5m2, int8, bfloat16, float16 and float32.");
 }
 
-Scaling parse_scaling(nb::handle value) {
+Scaling parse_scaling(Argument value) {
   using enum Scaling;
-  return choose<Scaling>("scaling", value, {{"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}});
+  return choose<Scaling>(value, {{"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}});
 }
 
-InputScaling parse_input_scaling(nb::handle value) {
+InputScaling parse_input_scaling(Argument value) {
   using enum InputScaling;
   return choose<InputScaling>(
-      "input_scaling", value,
-      {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
+      value, {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
 }
 
-Activation parse_activation(nb::handle value) {
+Activation parse_activation(Argument value) {
   using enum Activation;
-  return choose<Activation>("activation", value,
-                            {{"", none},
-                             {"relu", relu},
-                             {"gelu", gelu},
-                             {"gelu_tanh", gelu_tanh},
-                             {"silu", silu},
-                             {"swiglu", swiglu},
-                             {"geglu", geglu}});
+  return choose<Activation>(value, {{"", none},
+                                    {"relu", relu},
+                                    {"gelu", gelu},
+                                    {"gelu_tanh", gelu_tanh},
+                                    {"silu", silu},
+                                    {"swiglu", swiglu},
+                                    {"geglu", geglu}});
 }
 
-Accumulate parse_accumulate(nb::handle value) {
+Accumulate parse_accumulate(Argument value) {
   using enum Accumulate;
-  return choose<Accumulate>("accumulate", value, {{"precise", precise}, {"exact", exact}, {"fast", fast}});
+  return choose<Accumulate>(value, {{"precise", precise}, {"exact", exact}, {"fast", fast}});
 }
 
-Backend parse_backend(nb::handle value) {
+Backend parse_backend(Argument value) {
   using enum Backend;
-  return choose<Backend>("backend", value, {{"auto", automatic}, {"native", native}, {"cublaslt", cublaslt}});
+  return choose<Backend>(value, {{"auto", automatic}, {"native", native}, {"cublaslt", cublaslt}});
 }
 
-float parse_number(const char* name, nb::handle value) {
+float parse_number(Argument value) {
   double number = 0;
   // A tensor would convert too, by waiting for its device.
   if (!pytorch::is_tensor(value) && nb::try_cast(value, number)) return static_cast<float>(number);
-  throw Error(std::string(name) + " has type " + type_text(value) + ". Use a number.");
+  throw type_error(value, "a number");
 }
 
-bool parse_flag(const char* name, nb::handle value) {
+bool parse_flag(Argument value) {
   bool flag = false;
   if (nb::try_cast(value, flag)) return flag;
-  throw Error(std::string(name) + " is " + nb::repr(value).c_str() + ". Use True or False.");
+  throw Error(std::string(value.name) + " is " + nb::repr(value).c_str() + ". Use True or False.");
+}
+
+Error type_error(Argument value, const char* wanted) {
+  return Error(std::string(value.name) + " has type " + type_text(value) + ". Use " + wanted + ".");
 }
 
 std::string text(const Dims& shape) {

@@ -1,14 +1,15 @@
-// One call from Python: it reads the tensors, gathers the steps, and checks them all before it runs the first.
+// One call from Python: it reads the tensors and plans the operation. Only then does it allocate, copy or run anything.
 #pragma once
 
+#include <array>
 #include <exception>
 #include <optional>
-#include <string>
-#include <variant>
 #include <vector>
 
-#include "plan/config.h"
-#include "pytorch.h"
+#include "core/addresses.h"
+#include "layers/chain.h"
+#include "parameters.h"
+#include "plan/inspect.h"
 
 namespace gemm8::python {
 
@@ -16,8 +17,8 @@ namespace gemm8::python {
 enum class Route : std::uint8_t {
   direct,      ///< Straight from the caller. Any tensor but an ordinary one throws `NeedsDispatcher`.
   dispatched,  ///< From PyTorch's dispatcher, which has unwrapped what it can.
-  traced,      ///< With layouts in place of tensors. Steps are only validated, and results are None.
-  inspected,   ///< With real tensors, to be planned and not run. Results are None.
+  traced,      ///< With layouts in place of tensors. The operation is only validated, and the result is None.
+  inspected,   ///< With real tensors, to be planned and not run.
 };
 
 struct NeedsDispatcher : std::exception {};
@@ -28,78 +29,129 @@ struct Settings {
   int max_sms = 0;
 };
 Settings& settings();
-void apply_settings(Matmul& product);
+
+template <class Operation>
+void apply_settings(Operation& operation) {
+  operation.batch_invariant = settings().batch_invariant;
+  operation.max_sms = settings().max_sms;
+}
 
 /// While this is set, it plans every product on this thread.
 std::optional<detail::Config>& forced_config();
 Plan plan_product(const Matmul& product);
 /// Lets the tuner of this thread, if there is one, time a product that the table does not know.
 void offer_to_tuner(const Matmul& product);
+Plan tune_and_plan(const Matmul& product);
 
 inline MutableView writable(const View& view) {
   return {const_cast<void*>(view.data), view.dtype, view.device, view.shape, view.strides};
 }
 
-struct Output {
-  nb::object tensor;
-  MutableView view;
-};
+template <class Operation>
+concept Layer = requires(const Operation& operation) { detail::layers::chain_of(operation); };
 
 class Call {
  public:
-  using Operation = std::variant<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts>;
-
-  explicit Call(Route route) : route_(route) {}
-
-  // Arguments, under the names that errors give them. The first one read decides the device.
-  View input(const std::string& name, nb::handle tensor);
-  /// An input of int32 or int64.
-  View indices(const std::string& name, nb::handle tensor);
-  std::optional<View> optional_input(const std::string& name, nb::handle tensor);
-  std::optional<MutableView> optional_output(const std::string& name, nb::handle tensor);
-  /// From None, a number or a tensor.
-  Scale scale(const std::string& name, nb::handle value);
-
+  /// Some tensors must be copied before the library can read them: misaligned ones, and negated views, whose sign is
+  /// only a flag. A call that meets one, but may not copy, only validates. It is then made again, with `may_copy`.
+  Call(Route route, bool may_copy) : route_(route), may_copy_(may_copy) {}
+  bool awaits_copies() const { return awaits_copies_; }
   /// Whether an input is a copy that this call queued, and so not constant whatever the caller promised.
   bool copied_an_input() const { return !copies_.empty(); }
 
-  /// A contiguous tensor that lives at least as long as the call.
-  Output allocate(DType dtype, const Dims& shape);
-  /// The same, but with `pitch` elements from one row to the next.
-  Output allocate_padded(DType dtype, const Dims& shape, std::int64_t pitch);
-  /// A temporary that a later step multiplies, with its rows padded as the kernels read them best.
-  MutableView allocate_operand(DType dtype, const Dims& shape);
-  /// The scales for a tensor of this shape, laid out as the kernels read them best.
-  Output allocate_scale(const Dims& shape, Scaling scaling);
+  // The first argument read decides the device.
+  View input(Argument tensor);
+  /// An input of int32 or int64.
+  View indices(Argument tensor);
+  std::optional<View> optional_input(Argument tensor);
+  std::optional<MutableView> optional_output(Argument tensor);
+  /// From None, a number or a tensor.
+  Scale scale(Argument value);
+  std::optional<Scale> optional_scale(Argument value);
 
-  /// `legend` follows the step's errors, where the library's names for the tensors are not the caller's.
-  void add(const Operation& operation, std::string legend = {});
-  void run();
+  Device device() const { return device_; }
+
+  /// Makes `view` the next of the tensors that `run` returns. It gets its memory there, so it must not move.
+  void add_result(MutableView& view, const MutableView& layout) {
+    view = layout;
+    results_.at(result_count_++) = &view;
+  }
+
+  /// Whether the operation is to be planned. If not, this has validated it.
+  template <class Operation>
+  bool proceeds(const Operation& operation) const {
+    if (route_ != Route::traced && !awaits_copies_) return true;
+    if constexpr (Layer<Operation>)
+      detail::layers::validate(detail::layers::chain_of(operation));
+    else
+      detail::validate(operation);
+    return false;
+  }
+
+  /// Returns None, the one result, or a tuple of them.
+  template <class Operation>
+  nb::object run(Operation& operation) {
+    if (!proceeds(operation)) return nb::none();
+    const Plan plan = planned(operation);
+    if constexpr (kMayWriteArguments<Operation>) {
+      if (!written_.empty() && (result_count_ > 0 || plan.workspace_bytes() > 0)) check_overlaps(operation);
+    }
+    nb::object results = allocate_results();
+    const Workspace workspace = allocate_workspace(plan.workspace_bytes());
+    const Stream stream = pytorch::current_stream(device_);
+    {
+      const nb::gil_scoped_release release;
+      plan.run(operation, workspace, stream);
+    }
+    finish_writes();
+    return results;
+  }
 
  private:
-  struct Step {
-    Operation operation;
-    std::string legend;
-    std::optional<Plan> plan{};
-  };
+  static constexpr int kMostResults = 5;
+  template <class Operation>
+  static constexpr bool kMayWriteArguments = !Layer<Operation> && !std::is_same_v<Operation, Dequantize>;
 
   struct Written {
-    nb::handle tensor, copy;  // the steps write the copy, if there is one
+    nb::handle tensor, copy;  // the operation writes the copy, if there is one
   };
 
-  View read(const std::string& name, nb::handle tensor);
-  View read_resolved(const std::string& name, nb::handle tensor);
-  View read_memory(const std::string& name, nb::handle tensor) const;
-  Output allocate(DType dtype, const Dims& shape, const Dims& strides);
-  void prepare(Step& step) const;
+  template <class Operation>
+  static Plan planned(const Operation& operation) {
+    if constexpr (Layer<Operation>)
+      return detail::layers::plan_chain(detail::layers::chain_of(operation), tune_and_plan);
+    else if constexpr (std::is_same_v<Operation, Matmul>)
+      return tune_and_plan(operation);
+    else
+      return plan(operation);
+  }
+
+  /// `Plan::run` would find these too, but only once the results have memory. Until then they pass for empty tensors.
+  template <class Operation>
+  void check_overlaps(const Operation& operation) {
+    std::array<Dims, kMostResults> shapes;
+    for (int i = 0; i < result_count_; ++i) shapes[i] = std::exchange(results_[i]->shape, Dims{0});
+    detail::check_addresses(operation, {});
+    for (int i = 0; i < result_count_; ++i) results_[i]->shape = shapes[i];
+  }
+
+  View read(Argument tensor);
+  View read_resolved(Argument tensor);
+  View read_memory(Argument tensor) const;
+  nb::object allocate(MutableView& view) const;
+  nb::object allocate_results();
+  Workspace allocate_workspace(std::size_t bytes);
+  void finish_writes() const;
 
   Route route_;
-  std::string first_name_;
+  bool may_copy_, awaits_copies_ = false;
+  const char* first_name_ = nullptr;
   nb::object torch_device_;
   Device device_ = Device::cpu();
-  std::vector<Step> steps_;
-  std::vector<nb::object> owned_;
-  std::vector<nb::object> copies_;  // of misaligned tensors, and of negated views, whose sign is only a flag
+  std::array<MutableView*, kMostResults> results_{};
+  int result_count_ = 0;
+  nb::object workspace_;
+  std::vector<nb::object> copies_;
   std::vector<Written> written_;
 };
 

@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
       .value("inspected", Route::inspected);
   module.def("exchange_batch_invariant", [](bool on) { return std::exchange(settings().batch_invariant, on); });
   module.def("exchange_max_sms", [](int limit) { return std::exchange(settings().max_sms, limit); });
+  module.attr("parameters") = nb::dict();
   define_operations(module);
   define_layers(module);
   define_inspection(module);

@@ -55,7 +55,7 @@ void offer_to_tuner(const Matmul& product) {
   set_tuner(callback);
 }
 
-nb::object tuning_case(Call& /*call*/, const Matmul& product, const nb::object& /*out*/) {
+nb::object tuning_case(const Matmul& product) {
   const auto key = tuning::case_of(product);
   return key ? nb::object(to_dict(*key)) : nb::none();
 }

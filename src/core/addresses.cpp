@@ -159,4 +159,12 @@ void check_addresses(const SumExperts& sum, Workspace workspace) {
   if (sum.addend && !same_elements(*sum.addend, sum.out)) call.reads("addend", *sum.addend);
 }
 
+void check_addresses(const View& out, std::span<const NamedView> inputs, const std::optional<View>& residual,
+                     Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", out);
+  for (const auto& [name, view] : inputs) call.reads(name, *view);
+  if (residual && !same_elements(*residual, out)) call.reads("residual", *residual);
+}
+
 }  // namespace gemm8::detail

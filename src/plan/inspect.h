@@ -32,8 +32,6 @@ GEMM8_API void validate(const QuantizeBothWays& quantization);
 GEMM8_API void validate(const Dequantize& dequantization);
 GEMM8_API void validate(const SortByExpert& sort);
 GEMM8_API void validate(const SumExperts& sum);
-/// The checks of `Plan::run` on addresses, so that a chain of operations can be refused before its first launch.
-GEMM8_API void validate_addresses(const Matmul& product);
 
 /// The row stride that kernels read best for an operand of `k` columns.
 GEMM8_API std::int64_t operand_pitch(std::int64_t k, DType dtype);

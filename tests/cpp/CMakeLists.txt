@@ -7,11 +7,13 @@ if(NOT TARGET GTest::gmock)
   return()
 endif()
 
-add_executable(gemm8_tests api_test.cpp cpu_test.cpp formats_test.cpp public_api_test.cpp)
+add_executable(gemm8_tests api_test.cpp cpu_test.cpp formats_test.cpp layers_test.cpp public_api_test.cpp
+               workspace_bound_test.cpp)
 target_link_libraries(gemm8_tests PRIVATE gemm8::gemm8 gemm8_internal GTest::gtest_main GTest::gmock)
 if(GEMM8_CUDA)
   target_sources(gemm8_tests PRIVATE gpu_test.cpp planner_test.cpp)
   target_link_libraries(gemm8_tests PRIVATE gemm8_cudart)
+  target_compile_definitions(gemm8_tests PRIVATE GEMM8_TESTS_HAVE_CUDA)
 endif()
 
 include(GoogleTest)

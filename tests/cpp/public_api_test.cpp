@@ -1,6 +1,6 @@
 // Pins the public API: a change that would break a caller's source stops this file compiling.
 // Add fields and enumerators at the end only, and add them here too.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <concepts>
 
@@ -27,6 +27,8 @@ static_assert(count_from_zero({Activation::none, Activation::relu, Activation::g
                                Activation::relu2, Activation::geglu_erf, Activation::clamped_swiglu}));
 static_assert(count_from_zero({Backend::automatic, Backend::native, Backend::cublaslt}));
 static_assert(count_from_zero({Scaling::tensor, Scaling::row, Scaling::group, Scaling::block}));
+static_assert(count_from_zero({InputScaling::automatic, InputScaling::none, InputScaling::tensor, InputScaling::row,
+                               InputScaling::group, InputScaling::block}));
 
 // In each `fields`, the binding pins how many there are, the designators their names and order, and `is` their types.
 template <class Type>
@@ -135,6 +137,65 @@ inline SumExperts fields(const SumExperts& from) {
           .addend = is<optional<View>>(addend)};
 }
 
+inline Weight fields(const Weight& from) {
+  const auto& [data, scale, bias] = from;
+  return {.data = is<View>(data), .scale = is<Scale>(scale), .bias = is<optional<View>>(bias)};
+}
+
+inline Linear fields(const Linear& from) {
+  const auto& [x, weight, second_weight, out, activation, input_scaling, input_scale, residual, out_scale,
+               constant_weight, batch_invariant, max_sms] = from;
+  return {.x = is<View>(x),
+          .weight = is<Weight>(weight),
+          .second_weight = is<optional<Weight>>(second_weight),
+          .out = is<MutableView>(out),
+          .activation = is<Activation>(activation),
+          .input_scaling = is<InputScaling>(input_scaling),
+          .input_scale = is<optional<Scale>>(input_scale),
+          .residual = is<optional<View>>(residual),
+          .out_scale = is<Scale>(out_scale),
+          .constant_weight = is<bool>(constant_weight),
+          .batch_invariant = is<bool>(batch_invariant),
+          .max_sms = is<int>(max_sms)};
+}
+
+inline Mlp fields(const Mlp& from) {
+  const auto& [x, up, second_up, down, out, activation, input_scaling, input_scale, hidden_scale, residual,
+               constant_weights, batch_invariant, max_sms] = from;
+  return {.x = is<View>(x),
+          .up = is<Weight>(up),
+          .second_up = is<optional<Weight>>(second_up),
+          .down = is<Weight>(down),
+          .out = is<MutableView>(out),
+          .activation = is<Activation>(activation),
+          .input_scaling = is<InputScaling>(input_scaling),
+          .input_scale = is<optional<Scale>>(input_scale),
+          .hidden_scale = is<optional<Scale>>(hidden_scale),
+          .residual = is<optional<View>>(residual),
+          .constant_weights = is<bool>(constant_weights),
+          .batch_invariant = is<bool>(batch_invariant),
+          .max_sms = is<int>(max_sms)};
+}
+
+inline Moe fields(const Moe& from) {
+  const auto& [x, up, second_up, down, expert_ids, expert_weights, out, activation, input_scaling, input_scale,
+               hidden_scale, residual, batch_invariant, max_sms] = from;
+  return {.x = is<View>(x),
+          .up = is<Weight>(up),
+          .second_up = is<optional<Weight>>(second_up),
+          .down = is<Weight>(down),
+          .expert_ids = is<View>(expert_ids),
+          .expert_weights = is<View>(expert_weights),
+          .out = is<MutableView>(out),
+          .activation = is<Activation>(activation),
+          .input_scaling = is<InputScaling>(input_scaling),
+          .input_scale = is<optional<Scale>>(input_scale),
+          .hidden_scale = is<optional<Scale>>(hidden_scale),
+          .residual = is<optional<View>>(residual),
+          .batch_invariant = is<bool>(batch_invariant),
+          .max_sms = is<int>(max_sms)};
+}
+
 inline Workspace fields(const Workspace& from) {
   const auto& [data, bytes] = from;
   return {.data = is<void*>(data), .bytes = is<std::size_t>(bytes)};
@@ -157,6 +218,13 @@ constexpr bool kPlanned = ((function<Plan(const Operation&)>(&plan) &&
                            ...);
 
 static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts>);
+
+template <class... Layer>
+constexpr bool kLayers =
+    kPlanned<Layer...> &&
+    ((function<Dims(const Layer&)>(&output_shape) && function<std::size_t(const Layer&)>(&max_workspace_bytes)) && ...);
+
+static_assert(kLayers<Linear, Mlp, Moe>);
 static_assert(std::copyable<Plan>);
 static_assert(member<Plan, std::size_t() const>(&Plan::workspace_bytes));
 static_assert(member<Plan, std::string() const>(&Plan::explain));
@@ -210,6 +278,11 @@ TEST(PublicApi, KeepsItsDefaults) {
   EXPECT_EQ(QuantizeBothWays().scaling, Scaling::row);
   EXPECT_EQ(RmsNorm().eps, 1e-6F);
   EXPECT_FALSE(Quantize().power_of_two || QuantizeBothWays().power_of_two || RmsNorm().batch_invariant);
+  EXPECT_EQ(Linear().activation, Activation::none);
+  EXPECT_THAT((std::array{Mlp().activation, Moe().activation}), testing::Each(Activation::swiglu));
+  EXPECT_THAT((std::array{Linear().input_scaling, Mlp().input_scaling, Moe().input_scaling}),
+              testing::Each(InputScaling::automatic));
+  EXPECT_FALSE(Linear().constant_weight || Mlp().constant_weights);
   EXPECT_EQ(Scale().value, 1);
   EXPECT_EQ(Stream().cuda, nullptr);
   EXPECT_EQ(Stream().cpu_threads, 0);

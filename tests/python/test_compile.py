@@ -28,7 +28,7 @@ CASTS = (
     "norm",
     "norm_residual_group",
 )
-EXPERTS = ("grouped_mm", "grouped_mm_out", "moe", "moe_groups")
+EXPERTS = ("grouped_mm", "grouped_mm_out", "moe", "moe_biases", "moe_groups")
 in_parts = pytest.mark.parametrize("names", [PRODUCTS, CASTS, EXPERTS], ids=["products", "casts", "experts"])
 
 

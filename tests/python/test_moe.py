@@ -69,6 +69,30 @@ def test_every_activation(device, activation, tokens):
 
 
 @few_and_many_tokens
+@row_and_block_scales
+def test_biases(device, scaling, tokens):
+    layer = Layer(tokens, scaling=scaling, biases=BF16, routing="dropped")
+    changes = [{}, {"pair": True}, {"activation": "gelu", "biases": FP32}, {"static": True}, {"input_scaling": None}]
+    check_each([replace(layer, **change) for change in changes], lambda layer: layer.check(device))
+    for name in ("up_bias", "down_bias"):
+        layer.check(device, lambda _, name=name: {name: None})
+
+
+def test_one_bias_serves_a_pair_of_weights(device):
+    arguments = Layer(9, pair=True, biases=BF16).arguments(device)
+    joined = torch.cat(arguments["up_bias"], 1)
+    for bias in (joined, joined.mT.contiguous().mT):
+        assert_same_bits(gemm8.moe(**arguments | {"up_bias": bias}), gemm8.moe(**arguments))
+
+
+def test_the_down_bias_is_weighted_with_its_expert(device):
+    zeros, bias = full((3, 16, 16), 0, device, BF16), torch.tensor([[1.0], [10], [100]], device=device).expand(3, 16)
+    ids, weights = torch.tensor([[2, 0], [1, -1]], device=device), torch.tensor([[2.0, 3], [5, 7]], device=device)
+    out = gemm8.moe(full((2, 16), 1, device, BF16), zeros, zeros, ids, weights, activation=None, down_bias=bias)
+    assert_equals(out, [[203], [50]])
+
+
+@few_and_many_tokens
 @pytest.mark.parametrize("scaling", ["tensor", "row", "group"])
 def test_an_input_that_is_quantised_already(device, scaling, tokens):
     layer = Layer(tokens, input_scaling=scaling)
@@ -270,6 +294,7 @@ def test_any_layer_matches_float64(device, case_numbers):
             out_type=rng.choice(FLOATS),
             choice_types=(rng.choice([torch.int32, torch.int64]), rng.choice(FLOATS)),
             layout=draw.layout(rng),
+            biases=draw.maybe(rng, 0.4, FLOATS),
         ).check(device)
 
     draw.for_each(case_numbers, check)
@@ -300,6 +325,9 @@ FAULTS = {
     "activation": ("activation", lambda _: "tanh", ["tanh"]),
     "hidden_scales": ("hidden_scale", lambda scale: scale.expand(6), [(6,)]),
     "residual": ("residual", lambda residual: residual[:3], [(3, 136), (4, 136)]),
+    "flat_up_bias": ("up_bias", lambda bias: bias[0], [(288,), (6, 288)]),
+    "paired_up_bias": ("up_bias", lambda bias: bias.chunk(2, 1), ["pair"]),
+    "other_down_bias": ("down_bias", lambda bias: bias[:5], [(5, 136), (6, 136)]),
     "fp8_result": ("out_dtype", lambda _: E4M3, []),
     "int8_result": ("out_dtype", lambda _: INT8, []),
 }
@@ -307,7 +335,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_argument_is_refused(device, fault):
-    arguments = Layer(4, static=fault == "hidden_scales", residual=BF16).arguments(device)
+    arguments = Layer(4, static=fault == "hidden_scales", residual=BF16, biases=BF16).arguments(device)
     name, spoil, phrases = FAULTS[fault]
     assert_refused(partial(gemm8.moe, **arguments | {name: spoil(arguments[name])}), "moe", name, *phrases)
 

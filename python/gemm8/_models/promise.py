@@ -4,16 +4,15 @@ The check is inside the operators, so that compiled code makes it on every call 
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemm8 import _core
-from gemm8._ops.layers import LINEAR_PARAMETERS, MLP_PARAMETERS, empty_linear, empty_mlp
-from gemm8._ops.operator import Operator
-
-_Function = Callable[[_core.Route, tuple[Any, ...]], Any]
+from gemm8._ops.layers import empty_linear, empty_mlp
+from gemm8._ops.operator import Function, Operator, parameters_of
 
 
 def settle(tensor: Any) -> bool:
@@ -37,14 +36,18 @@ def _synchronize(device: torch.device) -> bool:
     return True
 
 
-def _promising(function: _Function, *weight_positions: int) -> _Function:
+def _promising(function: Function, fake: Callable[[SimpleNamespace], Any], *weights: str) -> Operator:
+    """An operator that fills in the function's last argument, which is the promise, from the state of `weights`."""
+    *names, promise = parameters_of(function)
+    weight_positions = [names.index(name) for name in weights]
+
     def call(route: _core.Route, arguments: tuple[Any, ...]) -> Any:
         constant = all([settle(arguments[position]) for position in weight_positions])  # noqa: C419 - faster
         return function(route, (*arguments, constant))
 
     call.__name__ = function.__name__
-    return call
+    return Operator(f"module_{function.__name__}", call, "Tensor", fake, without=(promise,))
 
 
-LINEAR = Operator("module_linear", _promising(_core.linear, 2, 3, 4, 5), LINEAR_PARAMETERS, "Tensor", empty_linear)
-MLP = Operator("module_mlp", _promising(_core.mlp, 2, 3, 4, 5, 8, 9), MLP_PARAMETERS, "Tensor", empty_mlp)
+LINEAR = _promising(_core.linear, empty_linear, "weight", "weight_scale", "second_weight", "second_scale")
+MLP = _promising(_core.mlp, empty_mlp, "up", "up_scale", "second_up", "second_scale", "down", "down_scale")

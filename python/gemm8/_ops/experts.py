@@ -1,19 +1,21 @@
 """Mixtures of experts: the grouped product, and a whole layer."""
 
-from collections.abc import Callable
+import math
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._ops.layers import InputScaling, Weight, unpack_weight
+from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
 from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
+from gemm8._ops.questions import ask
 
-_Answer = TypeVar("_Answer")
+_SIZE_LIMIT = 2**31
 
 
 def grouped_mm(
@@ -43,51 +45,16 @@ def grouped_mm(
 
     The other arguments are those of `scaled_mm`.
     """
-    arguments = _arguments("grouped_mm", a, b, scale_a, scale_b, offsets, bias, out_dtype, activation, accumulate, out)
-    if out is None:
-        result: Tensor = _GROUPED_MM.call(*arguments)
-        return result
-    _GROUPED_MM_OUT.call(*arguments)
-    return out
-
-
-def ask_grouped_planner(
-    question: Callable[[_core.Route, tuple[Any, ...]], _Answer],
-    /,
-    a: Operand,
-    b: Operand,
-    scale_a: Scale = None,
-    scale_b: Scale = None,
-    *,
-    offsets: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    activation: Activation | None = None,
-    accumulate: Accumulate = "precise",
-) -> _Answer:
-    arguments = _arguments("explain", a, b, scale_a, scale_b, offsets, bias, out_dtype, activation, accumulate, out)
-    return question(_core.Route.inspected, arguments)
-
-
-def _arguments(
-    function: str,
-    a: Operand,
-    b: Operand,
-    scale_a: Scale,
-    scale_b: Scale,
-    offsets: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    activation: Activation | None,
-    accumulate: Accumulate,
-    out: Tensor | None,
-) -> tuple[Any, ...]:
-    a, scale_a = unpack(function, "a", a, "scale_a", scale_a)
-    b, scale_b = unpack(function, "b", b, "scale_b", scale_b)
+    a, scale_a = unpack("grouped_mm", "a", a, "scale_a", scale_a)
+    b, scale_b = unpack("grouped_mm", "b", b, "scale_b", scale_b)
     if out_dtype is None and out is None:
         out_dtype = default_dtype(a, b)
-    return a, b, scale_a, scale_b, offsets, bias, out_dtype, activation, accumulate, out
+    operator = _GROUPED_MM if out is None else _GROUPED_MM_OUT
+    result: Tensor = operator.call(a, b, scale_a, scale_b, offsets, bias, out_dtype, activation, accumulate, out)
+    return result if out is None else out
+
+
+ask_grouped_planner = partial(ask, grouped_mm)
 
 
 def moe(
@@ -103,6 +70,8 @@ def moe(
     hidden_scale: Scale = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    up_bias: Bias = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of `mlp(token, up[e], down[e])` over its chosen experts, plus `residual`.
 
@@ -115,11 +84,14 @@ def moe(
         expert_weights: [..., k] in float32, bfloat16 or float16. They are used as they are, not normalised.
         input_scaling: As in `mlp`, but for "block": a block's tokens would go to different experts.
         out_dtype: float32, bfloat16 or float16. Each expert's result is rounded to it, and the sum runs in float32.
+        up_bias: [E, 2I] or [E, I], like the rows of `up`. For a pair of weights, a pair of [E, I] or one [E, 2I].
+        down_bias: [E, N]. It is added to each expert's result before that is weighted.
 
     The other arguments are those of `mlp`.
     """
     x, input_scale = unpack("moe", "x", x, "input_scale", input_scale)
     if isinstance(input_scale, Tensor) and input_scale.dtype in (torch.bfloat16, torch.float16):
+        _check_token_count(x)
         input_scale = input_scale.float()  # Scales are sorted with their tokens, before any product could widen them.
     ups = unpack_weight("moe", "up", up)
     down, down_scale = unpack("moe", "down", down)
@@ -129,6 +101,7 @@ def moe(
     # The binding takes one axis of tokens. It refuses a scalar or a nested tensor with its own message.
     tokens = None if x.dim() in (0, 2) or x.is_nested else x.shape[:-1]
     if tokens is not None:
+        _check_token_count(x)
         expert_ids = _choices("expert_ids", expert_ids, x)
         expert_weights = _choices("expert_weights", expert_weights, x)
         input_scale = _input_scale(input_scale, x)
@@ -136,8 +109,18 @@ def moe(
         x = _as_matrix(x)
 
     options = (input_scaling, activation, hidden_scale, residual, out_dtype)
-    out: Tensor = _MOE.call(x, input_scale, *ups, down, down_scale, expert_ids, expert_weights, *options)
+    arguments = (x, input_scale, *ups, down, down_scale, expert_ids, expert_weights, *options)
+    if up_bias is None and down_bias is None:
+        out: Tensor = _MOE.call(*arguments)
+    else:
+        out = _MOE_WITH_BIASES.call(*arguments, *split_pair("moe", "up_bias", up_bias), down_bias)
     return out if tokens is None else out.view(*tokens, out.shape[1])
+
+
+def _check_token_count(x: Tensor) -> None:
+    """The binding's check would come after the copies that are made here. A traced size must not get a guard."""
+    if not (torch.compiler.is_compiling() or x.is_nested) and math.prod(x.shape[:-1]) >= _SIZE_LIMIT:
+        raise Error(f"gemm8.moe: x has shape {list(x.shape)}, which is 2^31 tokens or more. Split the call.")
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -179,16 +162,11 @@ def _empty_product(call: SimpleNamespace) -> Any:
     return call.a.new_empty((call.a.shape[0], width), dtype=call.out_dtype)
 
 
-_PARAMETERS = """Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor offsets, Tensor? bias, ScalarType? out_dtype,
-    str? activation, str accumulate"""
-_GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, f"{_PARAMETERS}, Unset out", "Tensor", _empty_product)
-_GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, f"{_PARAMETERS}, Tensor(a!) out", "()", lambda _: None)
-_MOE = Operator(
-    "moe",
-    _core.moe,
-    """Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale, Tensor down,
-    Tensor? down_scale, Tensor expert_ids, Tensor expert_weights, str? input_scaling, str? activation,
-    Scale hidden_scale, Tensor? residual, ScalarType out_dtype""",
-    "Tensor",
-    lambda call: call.x.new_empty((call.x.shape[0], call.down.shape[1]), dtype=call.out_dtype),
-)
+def _empty_moe(call: SimpleNamespace) -> Any:
+    return call.x.new_empty((call.x.shape[0], call.down.shape[1]), dtype=call.out_dtype)
+
+
+_GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, "Tensor", _empty_product, without=("out",))
+_GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, "()", lambda _: None)
+_MOE = Operator("moe", _core.moe, "Tensor", _empty_moe, without=("up_bias", "second_bias", "down_bias"))
+_MOE_WITH_BIASES = Operator("moe_with_biases", _core.moe, "Tensor", _empty_moe)

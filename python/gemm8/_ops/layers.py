@@ -90,19 +90,19 @@ def mlp(
 
 def _projection(function: str, name: str, weight: Weight, bias_name: str, bias: Bias) -> tuple[Any, ...]:
     """The weights with their scales, and both biases."""
-    return (*unpack_weight(function, name, weight), *_split(function, bias_name, bias))
+    return (*unpack_weight(function, name, weight), *split_pair(function, bias_name, bias))
 
 
 def unpack_weight(function: str, name: str, weight: Weight) -> tuple[Any, ...]:
     """The weight and its scale, and the same for the second weight of a pair."""
-    first, second = _split(function, name, weight)
+    first, second = split_pair(function, name, weight)
     return (
         *unpack(function, name, first),
         *((None, None) if second is None else unpack(function, f"{name}[1]", second)),
     )
 
 
-def _split(function: str, name: str, value: Any) -> tuple[Any, Any]:
+def split_pair(function: str, name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, (tuple, list)):
         return value, None
     if len(value) != 2 or value[0] is None or value[1] is None:
@@ -121,13 +121,5 @@ def empty_mlp(call: SimpleNamespace) -> Any:
     return call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype)
 
 
-# All but the last, which is the promise that the weights are constant.
-LINEAR_PARAMETERS = """Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight,
-    Tensor? second_scale, Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual,
-    ScalarType out_dtype, Scale out_scale"""
-MLP_PARAMETERS = """Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale,
-    Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor? down_scale, Tensor? down_bias, str? input_scaling,
-    str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype"""
-
-_LINEAR = Operator("linear", _core.linear, f"{LINEAR_PARAMETERS}, bool constant_weight", "Tensor", empty_linear)
-_MLP = Operator("mlp", _core.mlp, f"{MLP_PARAMETERS}, bool constant_weights", "Tensor", empty_mlp)
+_LINEAR = Operator("linear", _core.linear, "Tensor", empty_linear)
+_MLP = Operator("mlp", _core.mlp, "Tensor", empty_mlp)

@@ -1,8 +1,8 @@
 """The product."""
 
-from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,10 +11,9 @@ from gemm8 import _core
 from gemm8._ops.experts import ask_grouped_planner
 from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
+from gemm8._ops.questions import ask
 
 Backend = Literal["auto", "native", "cublaslt"]
-
-_Answer = TypeVar("_Answer")
 
 
 def scaled_mm(
@@ -108,35 +107,7 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     return explanation
 
 
-def ask_planner(
-    question: Callable[[_core.Route, tuple[Any, ...]], _Answer],
-    /,
-    a: Operand,
-    b: Operand,
-    scale_a: Scale = None,
-    scale_b: Scale = None,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    activation: Activation | None = None,
-    addend: Tensor | None = None,
-    out_scale: Scale = None,
-    amax: Tensor | None = None,
-    accumulate: Accumulate = "precise",
-    constant_b: bool = False,
-    backend: Backend = "auto",
-    out_before_bias: Tensor | None = None,
-    round_before_bias: bool = False,
-    overlap: float | None = None,
-    prefetch: float | None = None,
-) -> _Answer:
-    a, scale_a = unpack(question.__name__, "a", a, "scale_a", scale_a)
-    b, scale_b = unpack(question.__name__, "b", b, "scale_b", scale_b)
-    if out_dtype is None and out is None:
-        out_dtype = default_dtype(a, b)
-    shared = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend)
-    return question(_core.Route.inspected, (*shared, amax, out, out_before_bias, round_before_bias, overlap, prefetch))
+ask_planner = partial(ask, scaled_mm)
 
 
 def _empty_product(call: SimpleNamespace) -> Tensor:
@@ -148,18 +119,11 @@ def _empty_product(call: SimpleNamespace) -> Tensor:
     return a.new_empty(shape, dtype=call.out_dtype)
 
 
-def _operator(name: str, outputs: str, returns: str, fake: Callable[[SimpleNamespace], Any]) -> Operator:
-    parameters = f"""Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype,
-        str? activation, Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend, {outputs},
-        bool round_before_bias, float? overlap, float? prefetch"""
-    return Operator(name, _core.scaled_mm, parameters, returns, fake)
-
-
 # An operator that writes an argument holds the compiler back, so only calls that do so get one.
-_SCALED_MM = _operator("scaled_mm", "Unset amax, Unset out, Unset out_before_bias", "Tensor", _empty_product)
-_SCALED_MM_SIDE_OUTPUTS = _operator(
-    "scaled_mm_side_outputs", "Tensor(a!)? amax, Unset out, Tensor(b!)? out_before_bias", "Tensor", _empty_product
+_SCALED_MM = Operator(
+    "scaled_mm", _core.scaled_mm, "Tensor", _empty_product, without=("amax", "out", "out_before_bias")
 )
-_SCALED_MM_OUT = _operator(
-    "scaled_mm_out", "Tensor(a!)? amax, Tensor(b!) out, Tensor(c!)? out_before_bias", "()", lambda _: None
+_SCALED_MM_SIDE_OUTPUTS = Operator(
+    "scaled_mm_side_outputs", _core.scaled_mm, "Tensor", _empty_product, without=("out",)
 )
+_SCALED_MM_OUT = Operator("scaled_mm_out", _core.scaled_mm, "()", lambda _: None)

@@ -1,6 +1,7 @@
 """Makes a function of the binding an operator in torch.ops.gemm8, which eager calls on plain tensors go around."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from string import ascii_lowercase
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,8 +12,11 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from gemm8 import _core
 from gemm8._core import Route
 from gemm8._error import Error
+
+Function = Callable[[Route, tuple[Any, ...]], Any]
 
 _LIBRARY = torch.library.Library("gemm8", "DEF")
 _DIRECT = Route.direct
@@ -23,31 +27,38 @@ _SCALE = "Scale"
 _UNSET = "Unset"
 
 
+def parameters_of(function: Function) -> dict[str, str]:
+    """The type of each parameter of one of the binding's functions, by name and in order."""
+    return {name: kind for kind, name in map(str.split, _core.parameters[function.__name__].split(","))}
+
+
 class Operator:
     """`torch.ops.gemm8.<name>`, served by one of the binding's functions.
 
-    `parameters` is the function's schema, up to the last argument that this operator passes. `fake` makes empty results
-    from the arguments, which it gets as attributes.
+    It has the function's parameters but those in `without`, which stay None. `call` takes all of them in order, and may
+    leave those off the end. `fake` makes empty results from the arguments, which it gets as attributes.
+
+    Exported programs hold the schema, so it never changes. A function's new parameter goes at the end of its list, in
+    the `without` of the operators that it had, and in a new operator.
     """
 
     def __init__(
         self,
         name: str,
-        function: Callable[[Route, tuple[Any, ...]], Any],
-        parameters: str,
+        function: Function,
         returns: str,
         fake: Callable[[SimpleNamespace], Any],
+        without: Collection[str] = (),
     ) -> None:
         self._function = function
         self._function_name = function.__name__
         self._fake = fake
-        self._parameters = tuple((kind, name) for kind, name in map(str.split, parameters.split(",")))
+        parameters = [(_UNSET if each in without else kind, each) for each, kind in parameters_of(function).items()]
+        while parameters[-1][0] == _UNSET:
+            parameters.pop()
+        self._parameters = tuple(parameters)
 
-        schema = ", ".join(
-            f"Tensor? {name}, float? {name}_value" if kind == _SCALE else f"{kind} {name}"
-            for kind, name in self._parameters
-            if kind != _UNSET
-        )
+        schema = _schema(self._parameters)
         _LIBRARY.define(f"{name}({schema}) -> {returns}", tags=torch.Tag.pt2_compliant_tag)
         # For every kind of tensor, so that the ones gemm8 cannot read get its own error.
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
@@ -68,7 +79,7 @@ class Operator:
     def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
         flat: list[Any] = []
         written = []
-        for (kind, name), value in zip(self._parameters, arguments, strict=True):
+        for (kind, name), value in zip(self._parameters, arguments, strict=False):
             if isinstance(value, Tensor):
                 self._check_wrapper(name, value)
                 if "!" in kind:
@@ -115,6 +126,19 @@ class Operator:
             self._function(Route.traced, layouts)
         names = (name for _, name in self._parameters)
         return self._fake(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
+
+
+def _schema(parameters: tuple[tuple[str, str], ...]) -> str:
+    aliases = iter(ascii_lowercase)  # A schema gives a letter to each tensor that is written.
+    words = []
+    for kind, name in parameters:
+        if kind == _SCALE:
+            words.append(f"Tensor? {name}, float? {name}_value")
+        elif "!" in kind:
+            words.append(f"{kind.replace('!', f'({next(aliases)}!)')} {name}")
+        elif kind != _UNSET:
+            words.append(f"{kind} {name}")
+    return ", ".join(words)
 
 
 def _functionalize(mode: Any, overload: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -118,40 +118,25 @@ def _empty_norm(call: SimpleNamespace) -> tuple[Tensor, Tensor]:
     return _empty_quantized(call.x, call.scaling, torch.float8_e4m3fn)
 
 
-_QUANTIZE_PARAMETERS = "Tensor x, str scaling, ScalarType dtype, bool power_of_two, float? amax_limit"
 _QUANTIZE = Operator(
     "quantize",
     _core.quantize,
-    _QUANTIZE_PARAMETERS,
     "(Tensor, Tensor)",
     lambda call: _empty_quantized(call.x, call.scaling, call.dtype),
+    without=("scale", "out"),
 )
 _QUANTIZE_STATIC = Operator(
     "quantize_static",
     _core.quantize,
-    f"{_QUANTIZE_PARAMETERS}, Scale scale",
     "Tensor",
     lambda call: call.x.new_empty(call.x.shape, dtype=call.dtype),
+    without=("out",),
 )
-_QUANTIZE_OUT = Operator(
-    "quantize_out", _core.quantize, f"{_QUANTIZE_PARAMETERS}, Scale scale, Tensor(a!) out", "()", lambda _: None
-)
+_QUANTIZE_OUT = Operator("quantize_out", _core.quantize, "()", lambda _: None)
 _DEQUANTIZE = Operator(
-    "dequantize",
-    _core.dequantize,
-    "Tensor data, Tensor scale, ScalarType dtype",
-    "Tensor",
-    lambda call: call.data.new_empty(call.data.shape, dtype=call.dtype),
+    "dequantize", _core.dequantize, "Tensor", lambda call: call.data.new_empty(call.data.shape, dtype=call.dtype)
 )
-
-_NORM_PARAMETERS = "Tensor x, Tensor weight, float eps, str scaling"
 _RMS_NORM_QUANTIZE = Operator(
-    "rms_norm_quantize", _core.rms_norm_quantize, _NORM_PARAMETERS, "(Tensor, Tensor)", _empty_norm
+    "rms_norm_quantize", _core.rms_norm_quantize, "(Tensor, Tensor)", _empty_norm, without=("residual",)
 )
-_ADD_RMS_NORM_QUANTIZE = Operator(
-    "add_rms_norm_quantize",
-    _core.rms_norm_quantize,
-    f"{_NORM_PARAMETERS}, Tensor(a!) residual",
-    "(Tensor, Tensor)",
-    _empty_norm,
-)
+_ADD_RMS_NORM_QUANTIZE = Operator("add_rms_norm_quantize", _core.rms_norm_quantize, "(Tensor, Tensor)", _empty_norm)

@@ -61,10 +61,6 @@ def _empty_both_ways(call: SimpleNamespace) -> tuple[Tensor, ...]:
     return *_empty_one_way(call, x, call.by_rows), *_empty_one_way(call, x.mT, call.by_columns), sums
 
 
-_PARAMETERS = """Tensor x, str scaling, ScalarType dtype, bool power_of_two, bool by_rows, bool by_columns,
-    bool column_sums, Tensor? scale"""
 _RETURNS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
-_CAST = Operator("quantize_both_ways", _core.quantize_both_ways, _PARAMETERS, _RETURNS, _empty_both_ways)
-_CAST_AMAX = Operator(
-    "quantize_both_ways_amax", _core.quantize_both_ways, f"{_PARAMETERS}, Tensor(a!) amax", _RETURNS, _empty_both_ways
-)
+_CAST = Operator("quantize_both_ways", _core.quantize_both_ways, _RETURNS, _empty_both_ways, without=("amax",))
+_CAST_AMAX = Operator("quantize_both_ways_amax", _core.quantize_both_ways, _RETURNS, _empty_both_ways)

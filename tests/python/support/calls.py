@@ -125,6 +125,7 @@ def make(name, device, m=5):
         "grouped_mm": lambda: grouped("row", bias=vector(N), activation="swiglu"),
         "grouped_mm_out": lambda: grouped("block", ["out"], out=x(N, FP32)),
         "moe": lambda: moe(residual=BF16),
+        "moe_biases": lambda: moe(biases=BF16, pair=True),
         "moe_groups": lambda: moe(scaling="block", pair=True, routing="dropped"),
     }
     return list(makers) if name is None else makers[name]()

@@ -125,6 +125,11 @@ def routed(kind, tokens, experts, top_k, device):
             return torch.randint(-experts, 2 * experts, shape, device=device)
 
 
+def _rows_of(bias, ids):
+    """The bias of each choice's expert."""
+    return None if bias is None else (torch.cat(bias, 1) if isinstance(bias, tuple) else bias)[ids]
+
+
 ROUTINGS = ("random", "even", "skewed", "empty", "one", "dropped")
 
 
@@ -145,6 +150,7 @@ class Layer(Brief):
     input_scaling: str | None = "auto"
     static: bool = False
     residual: torch.dtype | None = None
+    biases: torch.dtype | None = None
     out_type: torch.dtype = BF16
     choice_types: tuple = (torch.int64, FP32)
     layout: Layout = ALIGNED
@@ -162,7 +168,7 @@ class Layer(Brief):
         else:
             up = weight(self.hidden * (2 if self.activation in GATED else 1), self.k)
         static_scale = torch.full((1,), 8 / largest(self.weight_type), device=device) if self.static else None
-        return {
+        return self._biases(device) | {
             "x": tensor(self.k, self.x_type),
             "up": up,
             "down": weight(self.n, self.hidden),
@@ -176,6 +182,16 @@ class Layer(Brief):
             "out_dtype": self.out_type,
         }
 
+    def _biases(self, device):
+        def bias(columns):
+            return place(normal((self.experts, columns), self.biases, device), self.layout)
+
+        if self.biases is None:
+            return {}
+        width = self.hidden * (2 if self.activation in GATED else 1)
+        up_bias = (bias(self.hidden), bias(self.hidden)) if self.pair else bias(width)
+        return {"up_bias": up_bias, "down_bias": bias(self.n)}
+
     def check(self, device, change=lambda arguments: {}):
         arguments = self.arguments(device)
         arguments |= change(arguments)
@@ -185,7 +201,7 @@ class Layer(Brief):
             assert_within(out, self.expected(**arguments))
         return out
 
-    def expected(self, x, up, down, expert_ids, expert_weights, input_scale, hidden_scale, residual, **_):
+    def expected(self, x, up, down, expert_ids, expert_weights, input_scale, hidden_scale, residual, **others):
         ids, choices = expert_ids.flatten().sort(stable=True)
         known = (ids >= 0) & (ids < self.experts)
         ids, choices = ids[known], choices[known]
@@ -196,9 +212,10 @@ class Layer(Brief):
         x = self._as_multiplied(x, input_scale)
         up, down = torch.cat([real(half) for half in (up if self.pair else [up])], 1), real(down)
         hidden = _stacked([reference.product(x[tokens[rows]], up[index].mT) for index, rows in groups])
-        hidden = self._as_stored(hidden.activated(self.activation), hidden_scale)
-        terms = _stacked([hidden[rows].times(down[index].mT) for index, rows in groups]).stored_as(self.out_type)
-        terms = terms.scaled(expert_weights.flatten()[choices, None].double())
+        up_bias, down_bias = (_rows_of(others.get(name), ids) for name in ("up_bias", "down_bias"))
+        hidden = self._as_stored(hidden.plus(up_bias).activated(self.activation), hidden_scale)
+        terms = _stacked([hidden[rows].times(down[index].mT) for index, rows in groups]).plus(down_bias)
+        terms = terms.stored_as(self.out_type).scaled(expert_weights.flatten()[choices, None].double())
         sums = (x.new_zeros(len(x), self.n).index_add_(0, tokens, part) for part in _parts(terms))
         return Expected(*sums).plus(residual).stored_as(self.out_type)
 

@@ -1,0 +1,47 @@
+// One plan for operations that run in turn. Its workspace starts with the tensors that pass between them. The rest is
+// scratch memory, which they share: no kernel writes before the one ahead of it has finished.
+#pragma once
+
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "core/routing.h"
+#include "gemm8/plan.h"
+
+namespace gemm8::detail {
+
+struct DeviceInfo;
+
+struct Step {
+  template <class Operation>
+  explicit Step(const Operation& operation, const char* a = nullptr, const char* b = nullptr)
+      : operation(operation), a(a), b(b) {}
+
+  std::variant<Quantize, Matmul, SortByExpert, SumExperts> operation;
+  const char *a, *b;  // for a product's errors: what the caller knows its operands as
+};
+
+Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes);
+
+/// A run of such a plan, with every step checked against it. The tensors' addresses are the caller's to check.
+class Sequence {
+ public:
+  Sequence(const PlanState& state, std::span<const Step> steps, std::size_t temporaries_bytes, Workspace workspace);
+
+  /// The part that the plan uses.
+  Workspace workspace() const { return workspace_; }
+  void launch(Stream stream);
+
+ private:
+  const PlanState& state_;
+  std::vector<std::variant<Cast, Problem, Sorting, Mixing>> operations_;
+  Workspace workspace_;
+};
+
+/// The workspace of the step's own plan, on a device that need not be there.
+GEMM8_API std::size_t scratch_bytes(const Step& step, const DeviceInfo& device);
+/// At least that, for a step whose tokens are the rows of a matrix: on any fewer of them too, and with any kernel.
+std::size_t max_scratch_bytes(const Step& step, const DeviceInfo& device);
+
+}  // namespace gemm8::detail
