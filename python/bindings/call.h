@@ -41,6 +41,7 @@ std::optional<detail::Config>& forced_config();
 Plan plan_product(const Matmul& product);
 /// Lets the tuner of this thread, if there is one, time a product that the table does not know.
 void offer_to_tuner(const Matmul& product);
+bool has_tuner();
 Plan tune_and_plan(const Matmul& product);
 
 inline MutableView writable(const View& view) {
@@ -118,12 +119,15 @@ class Call {
 
   template <class Operation>
   static Plan planned(const Operation& operation) {
-    if constexpr (Layer<Operation>)
-      return detail::layers::plan_chain(detail::layers::chain_of(operation), tune_and_plan);
-    else if constexpr (std::is_same_v<Operation, Matmul>)
+    if constexpr (Layer<Operation>) {
+      const auto chain = detail::layers::chain_of(operation);
+      if (has_tuner()) detail::layers::validate(chain);  // or it would time the first steps of a call that is refused
+      return detail::layers::plan_chain(chain, tune_and_plan);
+    } else if constexpr (std::is_same_v<Operation, Matmul>) {
       return tune_and_plan(operation);
-    else
+    } else {
       return plan(operation);
+    }
   }
 
   /// `Plan::run` would find these too, but only once the results have memory. Until then they pass for empty tensors.

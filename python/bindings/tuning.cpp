@@ -40,6 +40,8 @@ void warn(const std::string& message) {
 
 }  // namespace
 
+bool has_tuner() { return tuner != nullptr; }
+
 void offer_to_tuner(const Matmul& product) {
   if (!tuner || forced_config()) return;
   const Device device = product.a.device;

@@ -68,7 +68,7 @@ class Layers : public testing::TestWithParam<bool> {
   }
 
   Drawn<View> floats(const Dims& shape, float size) {
-    std::vector<float> values(std::accumulate(shape.begin(), shape.end(), 1, std::multiplies()));
+    std::vector<float> values(std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
     for (float& value : values) value = size * normal();
     return {memory.upload(values, DType::fp32, shape), {values.begin(), values.end()}};
   }

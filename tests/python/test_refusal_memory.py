@@ -82,6 +82,13 @@ def test_a_late_fault_in_a_large_call(device):
         assert_refused_at_once(device, function, arguments | fault)
 
 
+@pytest.mark.usefixtures("tuning_folder")
+def test_the_tuner_times_nothing_of_a_refused_layer(device):
+    arguments, fault = calls(device, MANY)[gemm8.mlp]
+    with gemm8.autotune():
+        assert_refused_at_once(device, gemm8.mlp, arguments | fault, "bias")
+
+
 def test_an_input_that_would_be_copied(device):
     for function, (arguments, _) in calls(device, TOO_MANY).items():
         if "x" in arguments:
