@@ -34,6 +34,7 @@ struct Linear {
   bool constant_weight = false;        ///< The promise of `Matmul::constant_b`.
   bool batch_invariant = false;        ///< As in `Matmul`.
   int max_sms = 0;                     ///< As in `Matmul`.
+  GateClamp clamp{};                   ///< As in `Matmul`.
 };
 
 /// out = activation(x @ up^T + up.bias) @ down^T + down.bias + residual. Fields mean what they do in `Linear`.
@@ -51,6 +52,7 @@ struct Mlp {
   bool constant_weights = false;
   bool batch_invariant = false;
   int max_sms = 0;
+  GateClamp clamp{};
 };
 
 /// out[t] = residual[t] + the sum over c of expert_weights[t, c] * the `Mlp` of expert expert_ids[t, c] on x[t].
@@ -70,6 +72,7 @@ struct Moe {
   std::optional<View> residual{};
   bool batch_invariant = false;
   int max_sms = 0;
+  GateClamp clamp{};
 };
 
 /// These validate, or throw `Error`. Data pointers may still be null; they then count as aligned.

@@ -2,8 +2,12 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <initializer_list>
+#include <span>
 #include <string_view>
+
+#include "core/activation.h"
 
 namespace gemm8::python {
 namespace {
@@ -15,7 +19,7 @@ struct Choice {
 };
 
 template <typename Value>
-Value choose(Argument value, std::initializer_list<Choice<Value>> choices) {
+Value choose(Argument value, std::span<const Choice<Value>> choices) {
   std::string_view given;
   if (value.is_none() || (nb::try_cast(value, given) && !given.empty())) {
     for (const auto& choice : choices) {
@@ -24,11 +28,24 @@ Value choose(Argument value, std::initializer_list<Choice<Value>> choices) {
   }
   std::string list;
   for (const auto& choice : choices) {
-    if (!list.empty()) list += &choice == choices.end() - 1 ? " or " : ", ";
+    if (!list.empty()) list += &choice == &choices.back() ? " or " : ", ";
     list += choice.name.empty() ? "None" : std::string("'").append(choice.name) + "'";
   }
   throw Error(std::string(value.name) + " is " + nb::repr(value).c_str() + ". Use " + list + ".");
 }
+
+template <typename Value>
+Value choose(Argument value, std::initializer_list<Choice<Value>> choices) {
+  return choose<Value>(value, std::span(choices));
+}
+
+constexpr auto kActivationChoices = [] {
+  std::array<Choice<Activation>, detail::kActivations.size()> choices{};
+  std::ranges::transform(detail::kActivations, choices.begin(), [](const detail::NamedActivation& activation) {
+    return Choice<Activation>{activation.name, activation.value};
+  });
+  return choices;
+}();
 
 }  // namespace
 
@@ -49,16 +66,7 @@ InputScaling parse_input_scaling(Argument value) {
       value, {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
 }
 
-Activation parse_activation(Argument value) {
-  using enum Activation;
-  return choose<Activation>(value, {{"", none},
-                                    {"relu", relu},
-                                    {"gelu", gelu},
-                                    {"gelu_tanh", gelu_tanh},
-                                    {"silu", silu},
-                                    {"swiglu", swiglu},
-                                    {"geglu", geglu}});
-}
+Activation parse_activation(Argument value) { return choose<Activation>(value, kActivationChoices); }
 
 Accumulate parse_accumulate(Argument value) {
   using enum Accumulate;

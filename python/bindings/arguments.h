@@ -7,7 +7,6 @@
 
 namespace gemm8::python {
 
-inline bool is_8bit(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2 || dtype == DType::int8; }
 inline bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
 // These throw an Error that names the argument and lists what it may be.

@@ -90,7 +90,7 @@ nb::object moe(Call& call, Arguments<kMoe> in) {
   layer.expert_ids = call.indices(in["expert_ids"]);
   layer.expert_weights = call.input(in["expert_weights"]);
   const DType dtype = parse_dtype(in["out_dtype"]);
-  if (is_8bit(dtype))
+  if (detail::format_of(dtype).quantized())
     throw Error("out_dtype is " + text(in["out_dtype"]) + ". Use torch.float32, bfloat16 or float16.");
   return run_layer(call, layer, dtype);
 }

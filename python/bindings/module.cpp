@@ -1,3 +1,4 @@
+#include "core/activation.h"
 #include "functions.h"
 
 namespace gemm8::python {
@@ -15,6 +16,11 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // PyTorch's operator registry holds the functions until the process has ended
   pytorch::load();
   module.attr("version") = gemm8::version();
+  nb::dict is_gated;
+  for (const auto& activation : gemm8::detail::kActivations) {
+    if (activation.value != gemm8::Activation::none) is_gated[activation.name] = activation.computes.gated;
+  }
+  module.attr("is_gated") = is_gated;
   nb::enum_<Route>(module, "Route")
       .value("direct", Route::direct)
       .value("dispatched", Route::dispatched)

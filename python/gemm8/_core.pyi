@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 version: str
+is_gated: dict[str, bool]  # for every activation
 parameters: dict[str, str]  # of each function that takes a route
 
 class Route(enum.Enum):

@@ -1,11 +1,10 @@
 #include "layers/projection.h"
 
+#include "core/activation.h"
 #include "core/text.h"
 
 namespace gemm8::detail::layers {
 namespace {
-
-bool is_gated(Activation activation) { return activation == Activation::swiglu || activation == Activation::geglu; }
 
 // The product would catch a wrong scale too, but would show a weight's shapes transposed.
 void check_scale(const Arguments& arguments, const char* name, const Scale& scale, const char* owner,
@@ -79,7 +78,7 @@ Projection::Projection(const Arguments& arguments, const ProjectionNames& names,
       second_(second),
       activation_(activation),
       rows_(check_weight(arguments, names.first(second != nullptr), first, rank)) {
-  if (activation > Activation::geglu) refuse("activation holds a value that its enum does not name.");
+  if (!is_named(activation)) refuse("activation holds a value that its enum does not name.");
   if (second) check_weight(arguments, names.second, *second, rank);
   check_gating();
 }

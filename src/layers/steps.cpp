@@ -6,12 +6,12 @@
 namespace gemm8::detail::layers {
 namespace {
 
-bool is_8bit(DType dtype) { return is_fp8(dtype) || dtype == DType::int8; }
+bool is_quantized(DType dtype) { return format_of(dtype).quantized(); }
 
 /// The type of a hidden layer that the up product does not quantise.
 DType unquantized_hidden_type(DType x, DType down) {
-  if (!is_8bit(down)) return down;
-  return is_8bit(x) ? DType::bf16 : x;
+  if (!is_quantized(down)) return down;
+  return is_quantized(x) ? DType::bf16 : x;
 }
 
 const Weight* pointer_to(const std::optional<Weight>& weight) { return weight ? &*weight : nullptr; }
@@ -31,13 +31,14 @@ class Builder {
         scaling_(layer.input_scaling),
         constant_weights_(constant_weights),
         batch_invariant_(layer.batch_invariant),
-        max_sms_(layer.max_sms) {
+        max_sms_(layer.max_sms),
+        clamp_(layer.clamp) {
     if (scaling_ > InputScaling::block) refuse("input_scaling holds a value that its enum does not name.");
   }
 
   /// Makes `input` what `projection` multiplies. That takes a step if it must be quantised.
   void quantize(Input& input, const Projection& projection) const {
-    if (is_8bit(input.data.dtype)) return;
+    if (is_quantized(input.data.dtype)) return;
     if (!quantizes_input_of(projection)) {
       if (input.has_static_scale)
         refuse(input.scale_name, " is given, but nothing is quantised because ",
@@ -65,6 +66,7 @@ class Builder {
     product.constant_b = constant_weights_;
     product.batch_invariant = batch_invariant_;
     product.max_sms = max_sms_;
+    product.clamp = clamp_;
     chain_.add(product, input.name, projection.name());
   }
 
@@ -134,7 +136,7 @@ class Builder {
 
  private:
   bool quantizes_input_of(const Projection& projection) const {
-    return is_8bit(projection.weight().dtype) && scaling_ != InputScaling::none;
+    return is_quantized(projection.weight().dtype) && scaling_ != InputScaling::none;
   }
 
   Scaling scaling_for(const Projection& projection) const {
@@ -156,6 +158,7 @@ class Builder {
   InputScaling scaling_;
   bool constant_weights_, batch_invariant_;
   int max_sms_;
+  GateClamp clamp_;
 };
 
 /// The input and the two projections of an `Mlp` or a `Moe`, checked against each other.

@@ -162,6 +162,27 @@ TEST_P(Layers, LinearMatchesFloat64) {
   }
 }
 
+TEST_P(Layers, TheGateIsClampedAsTheLayerSays) {
+  constexpr GateClamp kClamp{.limit = 0.5F, .alpha = 1.702F, .up_offset = 1};
+  const auto x = input(5);
+  const auto w = weight({2 * kN, kK}, Scaling::row);
+  Values expected;
+  for (std::int64_t token = 0; token < 5; ++token) {
+    const Values both = project(&x.values[token * kK], w, 0, 2 * kN);
+    for (std::int64_t i = 0; i < kN; ++i) {
+      const double gate = std::min<double>(both[i], kClamp.limit);
+      const double up = std::clamp<double>(both[kN + i], -kClamp.limit, kClamp.limit) + kClamp.up_offset;
+      expected.push_back(gate / (1 + std::exp(-kClamp.alpha * gate)) * up);
+    }
+  }
+  expect_result(Linear{.x = x.tensor,
+                       .weight = w.tensor,
+                       .out = output(5),
+                       .activation = Activation::clamped_swiglu,
+                       .clamp = kClamp},
+                expected, kBf16Error);
+}
+
 TEST_P(Layers, MlpMatchesFloat64) {
   for (const auto& [tokens, scaling] : kCases) {
     const auto x = input(tokens), residual = floats({tokens, kN}, 1);

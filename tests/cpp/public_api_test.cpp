@@ -144,7 +144,7 @@ inline Weight fields(const Weight& from) {
 
 inline Linear fields(const Linear& from) {
   const auto& [x, weight, second_weight, out, activation, input_scaling, input_scale, residual, out_scale,
-               constant_weight, batch_invariant, max_sms] = from;
+               constant_weight, batch_invariant, max_sms, clamp] = from;
   return {.x = is<View>(x),
           .weight = is<Weight>(weight),
           .second_weight = is<optional<Weight>>(second_weight),
@@ -156,12 +156,13 @@ inline Linear fields(const Linear& from) {
           .out_scale = is<Scale>(out_scale),
           .constant_weight = is<bool>(constant_weight),
           .batch_invariant = is<bool>(batch_invariant),
-          .max_sms = is<int>(max_sms)};
+          .max_sms = is<int>(max_sms),
+          .clamp = is<GateClamp>(clamp)};
 }
 
 inline Mlp fields(const Mlp& from) {
   const auto& [x, up, second_up, down, out, activation, input_scaling, input_scale, hidden_scale, residual,
-               constant_weights, batch_invariant, max_sms] = from;
+               constant_weights, batch_invariant, max_sms, clamp] = from;
   return {.x = is<View>(x),
           .up = is<Weight>(up),
           .second_up = is<optional<Weight>>(second_up),
@@ -174,12 +175,13 @@ inline Mlp fields(const Mlp& from) {
           .residual = is<optional<View>>(residual),
           .constant_weights = is<bool>(constant_weights),
           .batch_invariant = is<bool>(batch_invariant),
-          .max_sms = is<int>(max_sms)};
+          .max_sms = is<int>(max_sms),
+          .clamp = is<GateClamp>(clamp)};
 }
 
 inline Moe fields(const Moe& from) {
   const auto& [x, up, second_up, down, expert_ids, expert_weights, out, activation, input_scaling, input_scale,
-               hidden_scale, residual, batch_invariant, max_sms] = from;
+               hidden_scale, residual, batch_invariant, max_sms, clamp] = from;
   return {.x = is<View>(x),
           .up = is<Weight>(up),
           .second_up = is<optional<Weight>>(second_up),
@@ -193,7 +195,8 @@ inline Moe fields(const Moe& from) {
           .hidden_scale = is<optional<Scale>>(hidden_scale),
           .residual = is<optional<View>>(residual),
           .batch_invariant = is<bool>(batch_invariant),
-          .max_sms = is<int>(max_sms)};
+          .max_sms = is<int>(max_sms),
+          .clamp = is<GateClamp>(clamp)};
 }
 
 inline Workspace fields(const Workspace& from) {

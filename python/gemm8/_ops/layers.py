@@ -40,7 +40,7 @@ def linear(
         input_scaling: How `x` is quantised. "auto" is "group" for group or block weights and "row" otherwise. None
             leaves `x` in 16 bits.
         input_scale: A static scale to quantise `x` with, or the scale of an `x` that has 8 bits.
-        activation: "swiglu" and "geglu" (tanh form) are gated.
+        activation: Those with "glu" in their name are gated. "geglu" has the tanh form.
         residual: Broadcasts to the result.
         out_dtype: By default autocast's, else that of a 16- or 32-bit operand, else bfloat16.
         out_scale: The scale of an FP8 result: a number or one element.

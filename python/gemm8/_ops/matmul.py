@@ -50,7 +50,7 @@ def scaled_mm(
         bias: [N].
         out_dtype: By default that of `out`, else autocast's, else that of a 16- or 32-bit operand, else bfloat16.
         out: Receives the result. It may be `addend`, and may overlap no other input.
-        activation: "swiglu" and "geglu" (tanh form) are gated.
+        activation: Those with "glu" in their name are gated. "geglu" has the tanh form.
         addend: Broadcasts to the result.
         out_scale: A number or one element.
         amax: One float32, raised to the largest finite magnitude seen before `out_scale`.

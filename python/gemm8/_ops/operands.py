@@ -5,15 +5,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.quantize import Quantized
 
 Operand = Tensor | Quantized
 Scale = Tensor | float | None
 Accumulate = Literal["precise", "exact", "fast"]
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"]
+Activation = Literal[
+    "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "quick_gelu", "relu2", "geglu_erf", "clamped_swiglu"
+]
 
-GATED_ACTIVATIONS = ("swiglu", "geglu")
+GATED_ACTIVATIONS = tuple(name for name, gated in _core.is_gated.items() if gated)
 
 _WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
