@@ -78,7 +78,7 @@ void launch(const Mixing& mixing, const Context& context) {
                   const auto row_of = [&](const Matrix& matrix, std::int64_t row) {
                     return Row(matrix, {}, 0, static_cast<int>(row), mixing.k);
                   };
-                  for (int entry = 0; entry < ceil_div(mixing.k, kGroup); ++entry) {
+                  for (int group = 0; group < ceil_div(mixing.k, kGroup); ++group) {
                     float sums[kGroup]{}, values[kGroup];
                     if (mixing.addend.present) row_of(mixing.addend, token).read(group, sums);
                     for (int index = 0; index < mixing.top_k; ++index) {
