@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "core/activation.h"
 
@@ -47,6 +48,21 @@ constexpr auto kActivationChoices = [] {
   return choices;
 }();
 
+/// Reads what follows the bracket in "clamped_swiglu(limit,alpha,up_offset)". `numbers` ends in a null character.
+bool read_clamp(std::string_view numbers, GateClamp& clamp) {
+  for (const auto& [field, mark] : {std::pair(&clamp.limit, ','), {&clamp.alpha, ','}, {&clamp.up_offset, ')'}}) {
+    char* end = nullptr;
+    *field = static_cast<float>(PyOS_string_to_double(numbers.data(), &end, nullptr));  // strtod obeys the locale
+    if (end == numbers.data()) {
+      PyErr_Clear();
+      return false;
+    }
+    if (*end != mark) return false;
+    numbers.remove_prefix(end + 1 - numbers.data());
+  }
+  return numbers.empty();
+}
+
 }  // namespace
 
 DType parse_dtype(Argument value) {
@@ -66,7 +82,14 @@ InputScaling parse_input_scaling(Argument value) {
       value, {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
 }
 
-Activation parse_activation(Argument value) { return choose<Activation>(value, kActivationChoices); }
+Activation parse_activation(Argument value, GateClamp& clamp) {
+  if (value.is_none()) return Activation::none;
+  constexpr std::string_view kClamped = "clamped_swiglu(";
+  std::string_view given;
+  if (nb::try_cast(value, given) && given.starts_with(kClamped) && read_clamp(given.substr(kClamped.size()), clamp))
+    return Activation::clamped_swiglu;
+  return choose<Activation>(value, kActivationChoices);
+}
 
 Accumulate parse_accumulate(Argument value) {
   using enum Accumulate;

@@ -13,7 +13,8 @@ inline bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DTy
 DType parse_dtype(Argument value);
 Scaling parse_scaling(Argument value);
 InputScaling parse_input_scaling(Argument value);
-Activation parse_activation(Argument value);
+/// Also sets `clamp`, if the value is a result of `gemm8.clamped_swiglu`.
+Activation parse_activation(Argument value, GateClamp& clamp);
 Accumulate parse_accumulate(Argument value);
 Backend parse_backend(Argument value);
 float parse_number(Argument value);

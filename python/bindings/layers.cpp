@@ -44,28 +44,29 @@ nb::object linear(Call& call, Arguments<kLinear> in) {
       .weight = read_weight(call, kWeightNames.first(!in["second_weight"].is_none()),
                             {in["weight"], in["weight_scale"], in["bias"]}),
       .second_weight = read_second(call, kWeightNames, {in["second_weight"], in["second_scale"], in["second_bias"]}),
-      .activation = parse_activation(in["activation"]),
       .input_scaling = parse_input_scaling(in["input_scaling"]),
       .input_scale = call.optional_scale(in["input_scale"]),
       .residual = call.optional_input(in["residual"]),
       .out_scale = call.scale(in["out_scale"]),
       .constant_weight = parse_flag(in["constant_weight"]) && !call.copied_an_input()};
+  layer.activation = parse_activation(in["activation"], layer.clamp);
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }
 
 /// What an `Mlp` and a `Moe` have in common.
 template <Layer Perceptron, const char* kParameters>
 Perceptron read_perceptron(Call& call, Arguments<kParameters> in) {
-  return {
+  Perceptron layer{
       .x = call.input(in["x"]),
       .up = read_weight(call, kUpNames.first(!in["second_up"].is_none()), {in["up"], in["up_scale"], in["up_bias"]}),
       .second_up = read_second(call, kUpNames, {in["second_up"], in["second_scale"], in["second_bias"]}),
       .down = read_weight(call, kDownNames.single, {in["down"], in["down_scale"], in["down_bias"]}),
-      .activation = parse_activation(in["activation"]),
       .input_scaling = parse_input_scaling(in["input_scaling"]),
       .input_scale = call.optional_scale(in["input_scale"]),
       .hidden_scale = call.optional_scale(in["hidden_scale"]),
       .residual = call.optional_input(in["residual"])};
+  layer.activation = parse_activation(in["activation"], layer.clamp);
+  return layer;
 }
 
 constexpr char kMlp[] =

@@ -43,15 +43,15 @@ void attach_output(Call& call, Matmul& product, Argument out_dtype, Argument out
 /// What a dense and a grouped product have in common, but for the output.
 template <const char* kParameters>
 Matmul read_product(Call& call, Arguments<kParameters> in) {
-  return {.a = call.input(in["a"]),
-          .b = call.input(in["b"]),
-          .scale_a = call.scale(in["scale_a"]),
-          .scale_b = call.scale(in["scale_b"]),
-          .bias = call.optional_input(in["bias"]),
-          .activation = parse_activation(in["activation"]),
-          .accumulate = parse_accumulate(in["accumulate"]),
-          .batch_invariant = settings().batch_invariant,
-          .max_sms = settings().max_sms};
+  Matmul product{.a = call.input(in["a"]),
+                 .b = call.input(in["b"]),
+                 .scale_a = call.scale(in["scale_a"]),
+                 .scale_b = call.scale(in["scale_b"]),
+                 .bias = call.optional_input(in["bias"]),
+                 .accumulate = parse_accumulate(in["accumulate"])};
+  product.activation = parse_activation(in["activation"], product.clamp);
+  apply_settings(product);
+  return product;
 }
 
 constexpr char kScaledMm[] =

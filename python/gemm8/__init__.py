@@ -10,6 +10,7 @@ from gemm8._core import version as __version__
 from gemm8._error import Error
 from gemm8._models.convert import convert
 from gemm8._models.load import from_pretrained
+from gemm8._ops.activations import clamped_swiglu
 from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.layers import linear, mlp
 from gemm8._ops.matmul import explain, scaled_mm
@@ -22,6 +23,7 @@ __all__ = [
     "Quantized",
     "__version__",
     "autotune",
+    "clamped_swiglu",
     "configure",
     "convert",
     "dequantize",

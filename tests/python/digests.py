@@ -68,13 +68,13 @@ class Drawer:
 
     def small_product(self):
         """Any layout, batch and form of scale."""
-        return self.product(draw.case(self.rng))
+        return self.product(draw.case(self.rng, ACTIVATIONS))
 
     def large_product(self):
         """Many tiles, or so few that K is split."""
         rng = self.rng
         n, k = rng.choice([(self.width(), self.width()), (self.width(64, 2048), self.width(4096, 20000))])
-        case = dataclasses.replace(draw.case(rng), m=self.tokens(), n=n, k=k, batches=((), ()))
+        case = dataclasses.replace(draw.case(rng, ACTIVATIONS), m=self.tokens(), n=n, k=k, batches=((), ()))
         if rng.random() < 0.8:
             scalings = rng.choice([("row", "row"), ("tensor", "tensor"), ("group", "block"), ("group", "group")])
             case = dataclasses.replace(case, scalings=scalings, layouts=(ALIGNED, ALIGNED), out_layout=ALIGNED)

@@ -222,6 +222,7 @@ def test_activations_match_float64_on_every_microkernel(microkernel, activation)
     """Every 4099th fp32 from 0 to the largest, and a fine grid as far as exp overflows."""
     spread = torch.arange(0x7F7FFFFF, -1, -4099, dtype=torch.int32).view(FP32)
     x = torch.cat([spread, torch.linspace(0, 110, 100_001)])
+    x = x[x < 2.0**64] if activation == "relu2" else x  # whose square is finite
     out, expected = activated(torch.cat([x, -x]), activation)
     assert_within(out, expected.stored_as(FP32))
 
@@ -231,6 +232,6 @@ def test_activations_of_infinity_and_nan_on_every_microkernel(microkernel, activ
     """Each visits every lane of a vector. The smooth ones make NaN of -inf, as they do in float64: it is -inf * 0."""
     x = torch.tensor([math.inf, -math.inf, math.nan, -math.nan, 0]).repeat(67)
     out, expected = activated(x, activation)
-    wanted = expected.value.where(x != math.inf, math.inf)  # PyTorch's vectorised GELU can make NaN of it
-    same = (out == wanted) | (out.isnan() & wanted.isnan())
+    wanted = expected.value.where((x != math.inf) | ~expected.value.isnan(), math.inf)  # PyTorch's GELU can give NaN
+    same = torch.isclose(out.double(), wanted, rtol=1e-6, atol=0, equal_nan=True)
     assert same.all(), locate(~same, x=x[None], got=out, wanted=wanted)

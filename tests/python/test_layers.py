@@ -147,7 +147,8 @@ def test_a_gated_weight_in_two_tensors(device, scalings, activation, m):
 @pytest.mark.parametrize("accumulate", ["precise", "exact"])
 def test_activations_over_their_whole_range(device, activation, accumulate):
     """With operands of zero the sum has no error, so this holds each activation to its own bound."""
-    x = torch.cat([torch.linspace(-12, 12, 4001, device=device), torch.logspace(-20, 30, 101, device=device)])
+    most = 19 if activation == "relu2" else 30  # so that the result is finite
+    x = torch.cat([torch.linspace(-12, 12, 4001, device=device), torch.logspace(-20, most, 101, device=device)])
     x = torch.cat([x, -x[4001:]])
     bias = torch.cat([x, torch.ones_like(x)]) if activation in GATED else x
     a, b = ones(1, len(bias), 16, device)

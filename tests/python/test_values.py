@@ -27,12 +27,54 @@ def on_every_kernel(check, **arguments):
 
 
 @pytest.mark.parametrize("accumulate", MODES)
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "quick_gelu"])
 def test_activations_far_from_zero(device, activation, accumulate):
     bias = torch.tensor([-10000.0, -100, 14, 100, 10000], device=device)
     a, b = full((16, 32), 0, device), full((5, 32), 0, device).mT
     options = {"bias": bias, "activation": activation, "accumulate": accumulate, "out_dtype": FP32}
     on_every_kernel(lambda out: assert_equals(out, [0, 0, 14, 100, 10000], 1e-4), a=a, b=b, **options)
+
+
+def activated_on_every_kernel(device, activation, accumulate, values, wanted):
+    """A product of zero has no error, so the values go in as the bias."""
+    bias, wanted = (torch.tensor(each, dtype=FP32, device=device) for each in (values, wanted))
+    a, b = full((16, 32), 0, device), full((len(bias), 32), 0, device).mT
+
+    def check(out):
+        torch.testing.assert_close(out, wanted.expand_as(out), rtol=1e-3, atol=0, equal_nan=True)
+
+    on_every_kernel(check, a=a, b=b, bias=bias, activation=activation, accumulate=accumulate, out_dtype=FP32)
+
+
+@pytest.mark.parametrize("accumulate", MODES)
+def test_relu_squared(device, accumulate):
+    values = [-math.inf, -3, 0, 3, 1e10, 1e20, math.inf, math.nan]
+    wanted = [0, 0, 0, 9, 1e20, math.inf, math.inf, math.nan]
+    activated_on_every_kernel(device, "relu2", accumulate, values, wanted)
+
+
+@pytest.mark.parametrize("accumulate", MODES)
+def test_the_clamp_holds_infinity_to_the_limit_and_keeps_nan(device, accumulate):
+    at_limit = 7 / (1 + math.exp(-1.702 * 7))
+    gates, ups, wanted = zip(
+        (7, 7, at_limit * 8),
+        (7.5, -7.5, at_limit * -6),
+        (math.inf, math.inf, at_limit * 8),
+        (1e30, -math.inf, at_limit * -6),
+        (2, 0.5, 2 / (1 + math.exp(-1.702 * 2)) * 1.5),
+        (2, -1, 0),
+        (-1000, 3, 0),
+        (math.nan, 1, math.nan),
+        (1, math.nan, math.nan),
+        strict=True,
+    )
+    activated_on_every_kernel(device, gemm8.clamped_swiglu(7, 1.702, 1), accumulate, gates + ups, wanted)
+
+
+@pytest.mark.parametrize("accumulate", MODES)
+def test_an_infinite_limit_clamps_nothing(device, accumulate):
+    activation = gemm8.clamped_swiglu(math.inf)
+    activated_on_every_kernel(device, activation, accumulate, [1000, 50, -2000, math.inf], [-2e6, math.inf])
 
 
 @pytest.mark.parametrize(("value", "wanted"), [(127, 1032256), (-128, 1048576)])

@@ -14,7 +14,8 @@ from gemm8._bench import tables
 from gemm8._bench.contest import Contender, h100_floor
 from gemm8._bench.reference import Reference, activate, real, sample
 from gemm8._ops import planner
-from gemm8._ops.operands import GATED_ACTIVATIONS, Activation, Operand
+from gemm8._ops.activations import is_gated
+from gemm8._ops.operands import Activation, Operand
 from gemm8._ops.quantize import Scaling
 from gemm8._timing import data
 
@@ -43,7 +44,7 @@ class Product:
 
     @property
     def gated(self) -> bool:
-        return self.activation in GATED_ACTIVATIONS
+        return is_gated(self.activation)
 
     @property
     def out_width(self) -> int:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
+from gemm8._ops.activations import is_gated
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
-from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operands import Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.questions import ask
 
@@ -158,7 +159,7 @@ def _misfit(name: str, tensor: Tensor, x: Tensor, way_out: str) -> Error:
 
 
 def _empty_product(call: SimpleNamespace) -> Any:
-    width = call.b.shape[2] // 2 if call.activation in GATED_ACTIVATIONS else call.b.shape[2]
+    width = call.b.shape[2] // 2 if is_gated(call.activation) else call.b.shape[2]
     return call.a.new_empty((call.a.shape[0], width), dtype=call.out_dtype)
 
 

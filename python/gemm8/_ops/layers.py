@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
-from gemm8._ops.operands import GATED_ACTIVATIONS, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.activations import is_gated
+from gemm8._ops.operands import Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.quantize import Scaling
 
@@ -40,7 +41,8 @@ def linear(
         input_scaling: How `x` is quantised. "auto" is "group" for group or block weights and "row" otherwise. None
             leaves `x` in 16 bits.
         input_scale: A static scale to quantise `x` with, or the scale of an `x` that has 8 bits.
-        activation: Those with "glu" in their name are gated. "geglu" has the tanh form.
+        activation: A name, or a `clamped_swiglu(...)`. Those with "glu" in their name are gated. "geglu" has the tanh
+            form.
         residual: Broadcasts to the result.
         out_dtype: By default autocast's, else that of a 16- or 32-bit operand, else bfloat16.
         out_scale: The scale of an FP8 result: a number or one element.
@@ -112,7 +114,7 @@ def split_pair(function: str, name: str, value: Any) -> tuple[Any, Any]:
 
 
 def empty_linear(call: SimpleNamespace) -> Any:
-    halved = call.activation in GATED_ACTIVATIONS and call.second_weight is None
+    halved = is_gated(call.activation) and call.second_weight is None
     width = call.weight.shape[0] // 2 if halved else call.weight.shape[0]
     return call.x.new_empty((*call.x.shape[:-1], width), dtype=call.out_dtype)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gemm8 import _core
+from gemm8._ops.activations import is_gated
 from gemm8._ops.experts import ask_grouped_planner
-from gemm8._ops.operands import GATED_ACTIVATIONS, Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operands import Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.questions import ask
 
@@ -50,7 +51,8 @@ def scaled_mm(
         bias: [N].
         out_dtype: By default that of `out`, else autocast's, else that of a 16- or 32-bit operand, else bfloat16.
         out: Receives the result. It may be `addend`, and may overlap no other input.
-        activation: Those with "glu" in their name are gated. "geglu" has the tanh form.
+        activation: A name, or a `clamped_swiglu(...)`. Those with "glu" in their name are gated. "geglu" has the tanh
+            form.
         addend: Broadcasts to the result.
         out_scale: A number or one element.
         amax: One float32, raised to the largest finite magnitude seen before `out_scale`.
@@ -115,7 +117,7 @@ def _empty_product(call: SimpleNamespace) -> Tensor:
     b: Tensor = call.b
     shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
     if b.dim() > 1:
-        shape.append(b.shape[-1] // 2 if call.activation in GATED_ACTIVATIONS else b.shape[-1])
+        shape.append(b.shape[-1] // 2 if is_gated(call.activation) else b.shape[-1])
     return a.new_empty(shape, dtype=call.out_dtype)
 
 

@@ -5,18 +5,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gemm8 import _core
 from gemm8._error import Error
+from gemm8._ops.activations import ActivationName, ClampedSwiglu
 from gemm8._ops.quantize import Quantized
 
 Operand = Tensor | Quantized
 Scale = Tensor | float | None
 Accumulate = Literal["precise", "exact", "fast"]
-Activation = Literal[
-    "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "quick_gelu", "relu2", "geglu_erf", "clamped_swiglu"
-]
-
-GATED_ACTIVATIONS = tuple(name for name, gated in _core.is_gated.items() if gated)
+Activation = ActivationName | ClampedSwiglu
 
 _WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -53,7 +53,7 @@ def batches(rng):
     return tuple(tuple(rng.choice([extent, extent, 1]) for extent in full[rng.choice([0, 0, 1, 3]) :]) for _ in "ab")
 
 
-def case(rng):
+def case(rng, activations=ACTIVATIONS):
     shapes = batches(rng)
     most = 200 if math.prod(shapes[0] + shapes[1]) > 4 else 600
     out_type = rng.choice(FLOATS * 2 + FP8)
@@ -66,7 +66,7 @@ def case(rng):
         batches=shapes,
         out_type=out_type,
         bias=maybe(rng, 0.4, FLOATS),
-        activation=maybe(rng, 0.3, ACTIVATIONS),
+        activation=maybe(rng, 0.3, activations),
         addend=maybe(rng, 0.3, FLOATS + (() if out_type in FP8 else ("out",))),
         out_scale=maybe(rng, 0.7 if out_type in FP8 else 0.1, [0.25, 0.7, 3.0]),
         amax=rng.random() < 0.2,

@@ -28,8 +28,10 @@ SPANS = {
     "step": (None, GROUP),
 }
 
-GATED = ("swiglu", "geglu")
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
+# `gemm8.clamped_swiglu(1.5, 1.702, 1.0)`, whose limit is low enough for the tests' data to pass it often.
+CLAMPED_SWIGLU = "clamped_swiglu(1.5,1.702,1.0)"
+GATED = ("swiglu", "geglu", "geglu_erf", CLAMPED_SWIGLU)
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "relu2", *GATED)
 MODES = ("exact", "precise", "fast")
 
 

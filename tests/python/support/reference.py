@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
-from support.formats import E4M3, FP32, GATED, GROUP, INT8, SPANS, grid_shape, largest, spread
+from support.formats import CLAMPED_SWIGLU, E4M3, FP32, GATED, GROUP, INT8, SPANS, grid_shape, largest, spread
 
 # ||out - ref|| / ||ref|| for fp32 output, on normal and on same-sign data.
 NORMAL_BOUND = {"precise": 3e-4, "exact": 1e-5}
@@ -15,9 +15,11 @@ SAME_SIGN_BOUND = {"precise": 1e-3, "exact": 1e-5}
 ENOUGH_FOR_A_NORM = 256
 # A few fp32 roundings.
 EPILOGUE_ERROR = 2.0**-21
+# Half the smallest fp32. A gate's curve is rounded by up to this before the up projection multiplies it.
+SUBNORMAL_ROUNDING = 2.0**-150
 # An activation's absolute error over |x|: with full precision, and with the hardware's tanh.
 EXACT_ACTIVATION_ERROR, APPROXIMATE_ACTIVATION_ERROR = 1e-6, 3e-4
-# No activation is steeper than GELU at sqrt(2).
+# But for ReLU squared, no activation is steeper than GELU at sqrt(2).
 STEEPEST_SLOPE = 1.13
 # A sum of squares, a root and two products in fp32.
 NORM_ERROR = 1e-5
@@ -27,8 +29,11 @@ FUNCTIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "silu": functional.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: functional.relu(x).square(),
 }
-FUNCTIONS |= {"swiglu": FUNCTIONS["silu"], "geglu": FUNCTIONS["gelu_tanh"]}
+GATE_CURVES = {"swiglu": "silu", "geglu": "gelu_tanh", "geglu_erf": "gelu", CLAMPED_SWIGLU: "quick_gelu"}
+CLAMP_LIMIT, UP_OFFSET = 1.5, 1.0
 
 
 @dataclass(frozen=True)
@@ -70,17 +75,29 @@ class Expected:
     def activated(self, activation, accumulate="precise"):
         if activation is None:
             return self
-        approximate = self.value.is_cuda and accumulate != "exact" and activation != "relu"
-        own_error = APPROXIMATE_ACTIVATION_ERROR if approximate else EXACT_ACTIVATION_ERROR
-        width = self.value.shape[-1] // (2 if activation in GATED else 1)
-        x, up = self[..., :width], self[..., width:]
-        worst, typical, rounding = (STEEPEST_SLOPE * error for error in x.errors)
-        y = Expected(FUNCTIONS[activation](x.value), worst, typical, rounding + own_error * x.value.abs())
         if activation not in GATED:
-            return y
+            return self._through_curve(activation, accumulate)
+        width = self.value.shape[-1] // 2
+        gate, up = self[..., :width], self[..., width:]
+        if activation == CLAMPED_SWIGLU:
+            gate = replace(gate, value=gate.value.clamp(max=CLAMP_LIMIT))
+            up = replace(up, value=up.value.clamp(-CLAMP_LIMIT, CLAMP_LIMIT)).plus(up.value.new_tensor(UP_OFFSET))
+        y = gate._through_curve(GATE_CURVES[activation], accumulate)
+        y = replace(y, rounding=y.rounding + SUBNORMAL_ROUNDING)
         most_up = up.value.abs() + up.worst + up.rounding
         errors = (of_y * most_up + y.value.abs() * of_up for of_y, of_up in zip(y.errors, up.errors, strict=True))
         return Expected(y.value * up.value, *errors)
+
+    def _through_curve(self, curve, accumulate):
+        value = FUNCTIONS[curve](self.value)
+        if curve == "relu2":
+            slope, own_error = 2 * (self.value + self.worst + self.rounding).clamp(min=0), EPILOGUE_ERROR * value
+        else:
+            approximate = self.value.is_cuda and accumulate != "exact" and curve != "relu"
+            slope = STEEPEST_SLOPE
+            own_error = (APPROXIMATE_ACTIVATION_ERROR if approximate else EXACT_ACTIVATION_ERROR) * self.value.abs()
+        worst, typical, rounding = (slope * error for error in self.errors)
+        return Expected(value, worst, typical, rounding + own_error)
 
     def stored_as(self, dtype):
         """Saturates, and allows half a unit in the last place."""
