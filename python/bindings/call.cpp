@@ -139,6 +139,13 @@ std::optional<Scale> Call::optional_scale(Argument value) {
   return scale(value);
 }
 
+void Call::run_each(const Plan& plan, std::span<const Matmul> products) {
+  const Workspace workspace = allocate_workspace(plan.workspace_bytes());
+  const Stream stream = pytorch::current_stream(device_);
+  const nb::gil_scoped_release release;
+  for (const Matmul& product : products) plan.run(product, workspace, stream);
+}
+
 nb::object Call::allocate(MutableView& view) const {
   auto [tensor, data] = pytorch::allocate(view.dtype, torch_device_, view.shape, view.strides);
   view.data = data;

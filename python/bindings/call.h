@@ -4,6 +4,7 @@
 #include <array>
 #include <exception>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/addresses.h"
@@ -107,6 +108,9 @@ class Call {
     finish_writes();
     return results;
   }
+
+  /// Runs products that share a plan, and have their outputs already.
+  void run_each(const Plan& plan, std::span<const Matmul> products);
 
  private:
   static constexpr int kMostResults = 5;

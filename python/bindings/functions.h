@@ -12,6 +12,8 @@ void define_tuning(nb::module_& module);
 
 /// The entry of the tuning table that a product would use, as a dict; None if it has nothing to tune.
 nb::object tuning_case(const Matmul& product);
+/// A product that the tuner can launch many times with one call from Python.
+nb::object planned_product(const Matmul& product);
 
 inline Device device_at(std::optional<int> cuda_index) {
   return cuda_index ? Device::cuda(*cuda_index) : Device::cpu();

@@ -21,7 +21,9 @@ void set_share(Config& config, std::string_view name) {
     config.share = static_cast<detail::Share>(i);
     return;
   }
-  throw nb::value_error("share must be 'nothing', 'weights', 'tokens' or 'scales'");
+  std::string message = "share must be one of:";
+  for (const std::string_view each : kShareNames) message.append(" ").append(each);
+  throw nb::value_error(message.c_str());
 }
 
 nb::object replace(const Config& config, const nb::kwargs& changes) {

@@ -33,6 +33,34 @@ tuning::Case to_case(const nb::dict& fields) {
   return key;
 }
 
+/// It points into the tensors that it was made from, so its owner keeps those alive.
+struct PlannedProduct {
+  Matmul product;
+  Plan plan;
+};
+
+/// Runs the product once for each (b, scale_b). The GIL is given up only once, so other threads cannot space them out.
+void run_with_weights(const PlannedProduct& planned, const nb::list& weights) try {
+  if (weights.size() == 0) return;
+  Call call(Route::inspected, true);
+  std::vector<Matmul> products;
+  for (const nb::handle weight : weights) {
+    const auto [b, scale_b] = std::pair(nb::object(weight[0]), nb::object(weight[1]));
+    Matmul& product = products.emplace_back(planned.product);
+    product.b = call.input({b, "b"});
+    product.scale_b = call.scale({scale_b, "scale_b"});
+  }
+  call.run_each(planned.plan, products);
+} catch (const Error& error) {
+  raise("autotune", error);
+}
+
+/// The reason for a failure may quote a damaged file, which need not be UTF-8.
+nb::object save(CudaIndex cuda) {
+  const std::string reason = tuning::save(device_at(cuda));
+  return nb::bytes(reason.data(), reason.size()).attr("decode")("utf-8", "replace");
+}
+
 // The library warns while it plans, which the binding does with the GIL held.
 void warn(const std::string& message) {
   if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "%s", message.c_str()) < 0) throw nb::python_error();
@@ -62,7 +90,10 @@ nb::object tuning_case(const Matmul& product) {
   return key ? nb::object(to_dict(*key)) : nb::none();
 }
 
+nb::object planned_product(const Matmul& product) { return nb::cast(PlannedProduct{product, plan_product(product)}); }
+
 void define_tuning(nb::module_& module) {
+  nb::class_<PlannedProduct>(module, "PlannedProduct").def("run", run_with_weights);
   tuning::on_warning(warn);
   const auto index = nb::arg("cuda_index").none();
   module.def("set_tuner", set_tuner, nb::arg("tuner").none());
@@ -76,7 +107,7 @@ void define_tuning(nb::module_& module) {
         tuning::record(device_at(cuda), to_case(key), winner);
       },
       index, nb::arg("case"), nb::arg("config").none());
-  module.def("save_tuning", [](CudaIndex cuda) { tuning::save(device_at(cuda)); }, index);
+  module.def("save_tuning", save, index);
   module.def("tuning_path", [](CudaIndex cuda) { return tuning::path(device_at(cuda)); }, index);
   module.def("forget_tuning", tuning::forget);
 }

@@ -17,7 +17,8 @@ namespace {
 struct Table {
   File file;
   Entries entries{}, recorded{};
-  bool loaded = false, unusable = false;
+  bool loaded = false;
+  std::string fault{};  // why the file is not used, if it is not
 };
 
 std::mutex mutex;
@@ -39,7 +40,7 @@ void with_table(const DeviceInfo& device, Use&& use) {
       try {
         action();
       } catch (const std::runtime_error& error) {
-        table.unusable = true;
+        table.fault = error.what();
         warning = text("gemm8: the tuning table ", table.file.path().string(), " is not ", verb, ", because ",
                        error.what(), ". It is left as it is. Move it away, or set GEMM8_TUNING_DIR to another folder.");
       }
@@ -133,10 +134,14 @@ void record(Device device, const Case& key, const std::optional<Config>& winner)
   });
 }
 
-void save(Device device) {
-  with_table(device_info(device), [](const Table& table) {
-    if (!table.unusable && !table.recorded.empty()) table.file.merge(table.recorded);
+std::string save(Device device) {
+  const DeviceInfo& info = device_info(device);
+  with_table(info, [](const Table& table) {
+    if (table.fault.empty() && !table.recorded.empty()) table.file.merge(table.recorded);
   });
+  std::string fault;
+  with_table(info, [&](const Table& table) { fault = table.fault; });
+  return fault;
 }
 
 std::string path(Device device) { return File(device_info(device).name).path().string(); }

@@ -49,8 +49,8 @@ const Candidate* pick(const Problem& repacked, const DeviceInfo& device, std::sp
 GEMM8_API bool has_entry(Device device, const Case& key);
 /// Takes effect in this process at once. An empty `winner` says that the default is best.
 GEMM8_API void record(Device device, const Case& key, const std::optional<Config>& winner);
-/// Merges what this process recorded into the device's file.
-GEMM8_API void save(Device device);
+/// Merges what this process recorded into the device's file. Returns why it could not, or an empty string.
+GEMM8_API std::string save(Device device);
 GEMM8_API std::string path(Device device);
 /// Drops what was loaded and recorded, so that the environment and the files are read again.
 GEMM8_API void forget();

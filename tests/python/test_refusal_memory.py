@@ -3,10 +3,6 @@
 The inputs are expanded from one element. Their results, temporaries and copies would each take gigabytes.
 """
 
-import resource
-from contextlib import contextmanager
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -15,32 +11,9 @@ from gemm8.training._cast import quantize_both_ways
 from support.activity import doing
 from support.faults import assert_refused
 from support.formats import BF16, E4M3, FP32
+from support.memory import capped_memory, expanded
 
-HEADROOM = 2**28
 TOO_MANY, MANY = 2**31, 2**30
-
-
-@contextmanager
-def capped_memory(device):
-    """PyTorch's statistics show any allocation on a GPU. On the CPU, a large one fails."""
-    if device.type == "cuda":
-        before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        yield
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
-        return
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_text("ascii").split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + HEADROOM, limits[1]))
-    try:
-        with pytest.raises(RuntimeError, match="allocate"):
-            torch.empty(MANY, dtype=torch.uint8)
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
-
-
-def expanded(device, dtype, *shape):
-    return torch.ones(1, device=device).to(dtype).expand(shape)
 
 
 def calls(device, rows):

@@ -12,7 +12,7 @@ import torch
 import gemm8
 from gemm8 import _core
 from gemm8._ops import planner
-from gemm8._timing import data, timing
+from gemm8._timing import data
 from gemm8._tuning import search, session
 from gemm8._tuning.workload import Layer, Product, Workload
 from support import calls, streams
@@ -46,11 +46,10 @@ def searches(monkeypatch):
 def pretend(monkeypatch, rival=lambda tokens: 0.5, twin=1.0):
     """Replaces the clock. The default plan takes 1."""
 
-    def compare(plans, device, **options):
-        tokens = plans["default"](0).shape[-2]
-        return {name: {"default": 1.0, "twin": twin}.get(name, rival(tokens)) for name in plans}
+    def times(product, plans, rounds):
+        return {"default": 1.0} | {name: twin if name == "twin" else rival(product.case["m"]) for name in plans}
 
-    monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(search, "_times", times)
 
 
 def test_a_cold_table_accumulates_once(device, tuning_folder):
@@ -117,15 +116,15 @@ def test_only_wins_above_the_noise_that_lose_nowhere_are_kept(monkeypatch, rival
 @pytest.mark.parametrize("spoil", [lambda out: out[0, -1, -1:].add_(1), lambda out: out[0, 0, :1].fill_(math.nan)])
 def test_a_fast_but_wrong_plan_is_dropped(monkeypatch, spoil):
     pretend(monkeypatch)
-    run = Product.run
+    result = Product.result
 
-    def spoiled(self, config, copy):
-        out = run(self, config, copy)
+    def spoiled(self, config):
+        out = result(self, config)
         if config != self.candidates[0].config:
             spoil(out)
         return out
 
-    monkeypatch.setattr(Product, "run", spoiled)
+    monkeypatch.setattr(Product, "result", spoiled)
     with pytest.warns(RuntimeWarning, match="disagrees with the default on 16x32"):
         assert search.best_plan(Workload(Layer(16, 32), CPU), 4) is None
 

@@ -1,6 +1,7 @@
 """`gemm8 tune`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from gemm8._timing import data
 from gemm8._tuning import Layer
 from gemm8._tuning.model_config import decoder_layers
 from support.formats import BF16, FP16
+from support.memory import capped_memory
 from support.tensors import normal, weight
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -138,6 +140,9 @@ def test_a_bad_config_is_named(capsys, tmp_path, tuning_folder, config, cause):
         ("16x16 --device cuda:99", "--device is cuda:99"),
         ("15x16 --gated", "odd number of rows"),
         ("16x16 --a int8", "int8"),
+        ("16x16 4096000x4096000", "4096000x4096000 is not tuned for 4096 tokens, because that needs"),
+        ("409600x409600 --a fp32 --b fp32 --tokens 999999999", "409600x409600"),
+        ("2147483648x1", "2147483648x1 is not tuned for 4096 tokens, because each dimension must be below 2^31"),
     ],
 )
 def test_bad_arguments(capsys, tuning_folder, argv, cause):
@@ -150,6 +155,35 @@ def test_bad_tokens(capsys, tokens):
     with pytest.raises(SystemExit):
         tune(capsys, "16x16", "--tokens", tokens)
     assert "is not a count above 0" in capsys.readouterr().err
+
+
+def test_a_shape_that_the_allocator_refuses(capsys):
+    with capped_memory(torch.device("cpu")):
+        status, out, error = tune(capsys, "16384x16384", "--tokens", 1, "--device", "cpu")
+    assert (status, out) == (1, "")
+    assert error.endswith(
+        "gemm8 tune: 16384x16384 is not tuned for 1 tokens, because cpu has too little free memory.\n"
+    )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["a_file", "read_only_folder", "read_only_table", "damaged_table"])
+def test_says_that_nothing_was_saved(capsys, tuning_folder, kind):
+    table = Path(_core.tuning_path(None))
+    if kind == "a_file":
+        tuning_folder.touch()
+    elif kind == "read_only_folder":
+        tuning_folder.mkdir(mode=0o555)
+        if os.access(tuning_folder, os.W_OK):
+            pytest.skip("this user may write anywhere")
+    else:
+        tune(capsys, "16x32", "--tokens", 1, "--device", "cpu")
+        table.chmod(0o444) if kind == "read_only_table" else table.write_bytes(b"{")
+        _core.forget_tuning()
+    for _ in range(2):  # The second run finds the entry, but only in memory.
+        status, out, error = tune(capsys, "16x16", "--tokens", 1, "--device", "cpu")
+        assert (status, out) == (1, "")
+        assert f"gemm8 tune: Nothing was saved to {table}, because " in error
 
 
 def test_says_when_tables_are_ignored(capsys, monkeypatch):

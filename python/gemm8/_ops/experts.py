@@ -12,11 +12,9 @@ from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.activations import is_gated
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
-from gemm8._ops.operands import Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.questions import ask
-
-_SIZE_LIMIT = 2**31
 
 
 def grouped_mm(
@@ -120,7 +118,7 @@ def moe(
 
 def _check_token_count(x: Tensor) -> None:
     """The binding's check would come after the copies that are made here. A traced size must not get a guard."""
-    if not (torch.compiler.is_compiling() or x.is_nested) and math.prod(x.shape[:-1]) >= _SIZE_LIMIT:
+    if not (torch.compiler.is_compiling() or x.is_nested) and math.prod(x.shape[:-1]) >= SIZE_LIMIT:
         raise Error(f"gemm8.moe: x has shape {list(x.shape)}, which is 2^31 tokens or more. Split the call.")
 
 

@@ -14,6 +14,8 @@ Scale = Tensor | float | None
 Accumulate = Literal["precise", "exact", "fast"]
 Activation = ActivationName | ClampedSwiglu
 
+SIZE_LIMIT = 2**31  # Every dimension is below it.
+
 _WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from gemm8._ops.operands import Operand
 from gemm8._ops.quantize import Quantized
-from gemm8._timing.timing import synchronize
 
 ROTATION_BYTES = 256 * 2**20
 _MOST_COPIES = 256
@@ -41,7 +40,8 @@ def capped_copies(weight: Operand) -> int:
 def rotation(weight: _Operand, copies: int) -> list[_Operand]:
     """Copies with the weight's own strides. They are complete on return, so they may be promised constant."""
     result = [_copy(weight) for _ in range(copies)]
-    synchronize(weight.data.device)
+    if weight.data.is_cuda:  # Waiting for the whole device would break another thread's capture.
+        torch.cuda.current_stream(weight.data.device).synchronize()
     return cast(list[_Operand], result)
 
 

@@ -1,11 +1,11 @@
-"""Times callables against each other: short turns, in an order shuffled every round, and the median of each."""
+"""The benchmarks' timing: short turns, in an order shuffled every round, and the median of each."""
 
 import functools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,6 +26,10 @@ _Work = Callable[[], None]
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def shuffled_rounds(names: Collection[str], rounds: int) -> list[str]:
+    return [name for _ in range(rounds) for name in _SHUFFLER.sample(list(names), len(names))]
 
 
 class _Clock(Protocol):
@@ -162,7 +166,7 @@ def time_rounds(
 
     On a GPU the calls are replayed from CUDA graphs, unless `eager` asks for the wall clock that the CPU gets.
     """
-    order = [name for _ in range(rounds) for name in _SHUFFLER.sample(list(candidates), len(candidates))]
+    order = shuffled_rounds(candidates, rounds)
     with _clock(torch.device(device), eager) as clock:
         turns = {name: _Turn(clock, call, copies, turn_seconds) for name, call in candidates.items()}
         seconds = clock.seconds([turns[name] for name in order])

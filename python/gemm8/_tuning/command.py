@@ -3,6 +3,7 @@
 import argparse
 import re
 import time
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -13,8 +14,9 @@ from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operands import Accumulate
 from gemm8._ops.planner import cuda_index
+from gemm8._tuning.limits import check_size
 from gemm8._tuning.model_config import decoder_layers
-from gemm8._tuning.session import default_device, tune
+from gemm8._tuning.session import default_device, tune, unsaved_error
 from gemm8._tuning.workload import DTYPES, Layer, Workload
 
 _SIZE = "([1-9][0-9]{0,8})"
@@ -44,12 +46,17 @@ def main(args: argparse.Namespace) -> int:
     for layer in layers:
         if layer.gated and layer.n % 2:
             raise Error(f"{layer} has an odd number of rows. Count the gate's and the up projection's together.")
+        check_size(layer, max(last for _, last in args.tokens), device)
     if Workload(replace(layers[0], n=2, k=1), device).product(1).case is None:
         raise Error("GEMM8_IGNORE_TUNING is set, so no table would be used. Unset it.")
 
     start = time.perf_counter()
-    outcomes = tune(layers, args.tokens, device)
-    wins = [(layer, tokens, winner) for layer, tokens, winner in outcomes if winner]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "gemm8: the tuning table")  # the error says the same
+        if reason := _core.save_tuning(cuda_index(device)):
+            raise unsaved_error(device, reason)
+        outcomes = tune(layers, args.tokens, device, strict=True)
+    wins = [(layer, tokens, winner) for layer, tokens, winner, _ in outcomes if winner]
     for layer, (low, high), winner in wins:
         print(f"{layer}, {low}-{high} tokens: {winner.speedup:.2f} times as fast with {winner.config}")
     path = _core.tuning_path(cuda_index(device))
@@ -62,7 +69,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _layers(target: str) -> list[Layer]:
-    if shape := re.fullmatch(f"{_SIZE}x{_SIZE}", target, re.IGNORECASE):
+    if shape := re.fullmatch("([1-9][0-9]{0,99})x([1-9][0-9]{0,99})", target, re.IGNORECASE):
         return [Layer(int(shape[1]), int(shape[2]))]
     return decoder_layers(Path(target))
 

@@ -1,6 +1,5 @@
 """Finds the plan, if there is one, that beats the default over a whole range of token counts."""
 
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import torch
 
 from gemm8 import _core
 from gemm8._ops.planner import Config
-from gemm8._timing import timing
+from gemm8._timing import queued
 from gemm8._tuning.workload import Product, Workload
 
 # The fastest plan is nearly always within this factor of the cost model's lowest estimate.
@@ -88,13 +87,10 @@ def _speedups(product: Product, plans: Mapping[str, Config], least: float) -> di
 
 
 def _times(product: Product, plans: Mapping[str, Config], rounds: int) -> dict[str, float]:
-    workload = product.workload
-    calls = {
-        name: functools.partial(product.run, plan)
-        for name, plan in {_DEFAULT: product.candidates[0].config, **plans}.items()
+    launches = {
+        name: product.launcher(plan) for name, plan in {_DEFAULT: product.candidates[0].config, **plans}.items()
     }
-    copies = len(workload.cold_weights)
-    return timing.compare(calls, workload.device, copies=copies, rounds=rounds, turn_seconds=_TURN_SECONDS)
+    return queued.compare(launches, product.workload.device, rounds, _TURN_SECONDS)
 
 
 def _agreeing(product: Product, plans: Mapping[str, Config]) -> dict[str, Config]:

@@ -1,19 +1,36 @@
 """The two ways to tune: whatever a block of code runs, or given layers."""
 
+import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
 from gemm8 import _core
+from gemm8._error import Error
 from gemm8._ops.planner import cuda_index
+from gemm8._tuning import limits
 from gemm8._tuning.search import Winner, best_plan
 from gemm8._tuning.workload import Case, Layer, Workload
 
-# Two threads would disturb each other's timings, and they would capture graphs on one stream.
-_ONE_AT_A_TIME = threading.Lock()
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_one_at_a_time = threading.Lock()  # Two threads would disturb each other's timings.
+# Entries that this process could not tune, and does not try again on every call.
+_given_up: set[tuple[torch.device, Layer, tuple[int, int]]] = set()
+
+
+def _renew_lock() -> None:
+    """A forked child has the lock as it was, but not the thread that would release it."""
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 @contextmanager
@@ -21,7 +38,7 @@ def autotune() -> Iterator[None]:
     """Tunes each product that this thread runs inside the block, unless the tuning table already holds it.
 
     Plans are timed on tensors of the tuner's own, and each result is saved at once, for later processes too. Nothing is
-    tuned while a CUDA graph is being captured.
+    tuned while this thread captures a CUDA graph. Other threads may go on using the GPU.
     """
     previous = _core.set_tuner(_tune_before_launch)
     try:
@@ -36,38 +53,85 @@ def _tune_before_launch(index: int | None, case: Case) -> None:
             if torch.cuda.is_current_stream_capturing():
                 return
     device = torch.device("cpu") if index is None else torch.device("cuda", index)
-    with _ONE_AT_A_TIME:
-        if not _core.is_tuned(index, case):
-            _settle(Workload(Layer.of(case), device), case["m"], case)
+    layer, tokens = Layer.of(case), case["m"]
+    entry = device, layer, _core.tuning_token_range(tokens)
+    try:
+        with _one_at_a_time:
+            if entry not in _given_up and not _core.is_tuned(index, case):
+                with limits.attempt(layer, tokens, device):
+                    _settle(Workload(layer, device), tokens, case)
+    except limits.NotTunedError as error:
+        _given_up.add(entry)
+        _warn(error)
 
 
-def _settle(workload: Workload, tokens: int, case: Case) -> Winner | None:
-    winner, index = best_plan(workload, tokens), cuda_index(workload.device)
-    _core.record_tuning(index, case, winner.config if winner else None)
-    _core.save_tuning(index)
-    return winner
+def _warn(error: limits.NotTunedError) -> None:
+    warnings.warn(f"gemm8: {error} It keeps the default plan.", RuntimeWarning, stacklevel=1)
 
 
 class Outcome(NamedTuple):
     layer: Layer
     tokens: tuple[int, int]  # all that share the entry
     winner: Winner | None
+    why_unsaved: str
 
 
-def tune(layers: Sequence[Layer], spans: Sequence[tuple[int, int]], device: torch.device) -> list[Outcome]:
-    """Fills the entries that the table lacks, for the token counts from the first to the last of each span."""
+def _settle(workload: Workload, tokens: int, case: Case) -> Outcome:
+    winner, index = best_plan(workload, tokens), cuda_index(workload.device)
+    _core.record_tuning(index, case, winner.config if winner else None)
+    return Outcome(workload.layer, _core.tuning_token_range(tokens), winner, _core.save_tuning(index))
+
+
+def tune(
+    layers: Sequence[Layer], spans: Sequence[tuple[int, int]], device: torch.device, *, strict: bool = False
+) -> list[Outcome]:
+    """Fills the entries that the table lacks, for the token counts from the first to the last of each span.
+
+    An entry that cannot be tuned or saved gives a warning. With `strict`, the first such entry raises an error.
+    """
+    counts, outcomes = _token_counts(spans), list[Outcome]()
+    with _progress_bar(len(layers) * len(counts)) as bar:
+        for layer in layers:
+            try:
+                for outcome in _tune_layer(layer, counts, device):
+                    if outcome and outcome.why_unsaved and strict:
+                        raise unsaved_error(device, outcome.why_unsaved, len(outcomes))
+                    outcomes += [outcome] if outcome else []
+                    bar.update()
+            except limits.NotTunedError as error:
+                if strict:
+                    raise
+                _warn(error)
+    return outcomes
+
+
+def _tune_layer(layer: Layer, counts: Sequence[int], device: torch.device) -> Iterator[Outcome | None]:
+    """None for an entry that needs no tuning."""
+    workload = None
+    for tokens in counts:
+        with _one_at_a_time, limits.attempt(layer, tokens, device):
+            workload = workload or Workload(layer, device)
+            case = workload.product(tokens).case
+            outcome = None
+            if case is not None and not _core.is_tuned(cuda_index(device), case):
+                outcome = _settle(workload, tokens, case)
+        yield outcome
+
+
+def unsaved_error(device: torch.device, reason: str, saved: int = 0) -> Error:
+    what = f"Only {saved} entries were" if saved else "Nothing was"
+    return Error(
+        f"{what} saved to {_core.tuning_path(cuda_index(device))}, because {reason}. "
+        "Move it away, or set GEMM8_TUNING_DIR to another folder."
+    )
+
+
+def _progress_bar(entries: int) -> "tqdm[Any]":
     from tqdm import tqdm  # not on the way of `import gemm8`
 
-    counts, outcomes = _token_counts(spans), []
-    with _ONE_AT_A_TIME, tqdm(total=len(layers) * len(counts), desc="gemm8 tune", unit="entry", leave=False) as bar:
-        for layer in layers:
-            workload = Workload(layer, device)
-            for tokens in counts:
-                case = workload.product(tokens).case
-                if case is not None and not _core.is_tuned(cuda_index(device), case):
-                    outcomes.append(Outcome(layer, _core.tuning_token_range(tokens), _settle(workload, tokens, case)))
-                bar.update()
-    return outcomes
+    # tqdm's bars share a lock, which a forked child may inherit while it is held.
+    own_lock = type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
+    return cast("tqdm[Any]", own_lock(total=entries, desc="gemm8 tune", unit="entry", leave=False))
 
 
 def _token_counts(spans: Sequence[tuple[int, int]]) -> list[int]:

@@ -1,8 +1,9 @@
 """Products on the tuner's own tensors, so that tuning never touches a caller's."""
 
-import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._ops import planner
-from gemm8._ops.matmul import ask_planner, scaled_mm
-from gemm8._ops.operands import Accumulate, Operand
+from gemm8._ops.matmul import ask_planner
+from gemm8._ops.operands import Accumulate, Operand, Scale, unpack
 from gemm8._ops.quantize import Quantized, Scaling, quantize
 from gemm8._timing import data
 
@@ -51,6 +52,24 @@ class Layer:
         del fields["m"]
         return cls(**fields)
 
+    @property
+    def width(self) -> int:
+        return self.n // 2 if self.gated else self.n
+
+    def options(self, out: Tensor) -> dict[str, Any]:
+        """The keywords of a `scaled_mm` that has this layer's entry in the table."""
+        return {
+            "out": out,
+            "activation": "swiglu" if self.gated else None,
+            "accumulate": self.accumulate,
+            "constant_b": self.constant_b,
+        }
+
+    def least_bytes(self, tokens: int) -> int:
+        """What tuning it holds at once, at least: the weight and a copy, the tokens, and the result, in float32 too."""
+        weights, inputs = 2 * self.n * self.k * self.b.itemsize, tokens * self.k * self.a.itemsize
+        return self.batch * (weights + inputs + tokens * self.width * (self.out.itemsize + 8))
+
     def __str__(self) -> str:
         usual = asdict(Layer(self.n, self.k))
         traits = {name: value for name, value in asdict(self).items() if value != usual[name]}
@@ -67,16 +86,20 @@ class Workload:
         self.weight = self._random(layer.n, layer.b, layer.scales, max(layer.k, 1) ** -0.5).mT
         if layer.row_major:
             self.weight = _row_major(self.weight)
+        self._copies: Iterator[tuple[Tensor, Scale]] | None = None
 
-    @functools.cached_property
-    def cold_weights(self) -> list[Operand]:
-        return data.rotation(self.weight, data.capped_copies(self.weight))
+    def cold_weights(self, count: int) -> list[tuple[Tensor, Scale]]:
+        """The copies of the weight that have gone unused for longest, each as (data, scale)."""
+        # Not a functools.cached_property: before Python 3.12 that holds a lock, which a forked child would inherit.
+        if self._copies is None:
+            copies = data.rotation(self.weight, data.capped_copies(self.weight))
+            self._copies = cycle([unpack("autotune", "b", copy) for copy in copies])
+        return list(islice(self._copies, count))
 
     def product(self, tokens: int) -> "Product":
         layer = self.layer
         a = self._random(tokens, layer.a, "row" if layer.scales == "row" else "group")
-        shape = (layer.batch, tokens, layer.n // 2 if layer.gated else layer.n)
-        return Product(self, a, torch.empty(shape, dtype=layer.out, device=self.device))
+        return Product(self, a, torch.empty((layer.batch, tokens, layer.width), dtype=layer.out, device=self.device))
 
     def _random(self, rows: int, dtype: torch.dtype, scaling: Scaling, deviation: float = 1) -> Operand:
         """Normal values, since a GPU's speed depends on them, in rows that the kernels read in place."""
@@ -98,30 +121,25 @@ def _row_major(weight: Operand) -> Operand:
 
 class Product:
     def __init__(self, workload: Workload, a: Operand, out: Tensor) -> None:
-        layer = workload.layer
         self.workload, self._a, self._out = workload, a, out
-        self._options: dict[str, Any] = {
-            "out": out,
-            "activation": "swiglu" if layer.gated else None,
-            "accumulate": layer.accumulate,
-            "constant_b": layer.constant_b,
-        }
+        self._options = workload.layer.options(out)
+        found = planner.candidates(a, workload.weight, **self._options)
+        self.candidates = sorted(found, key=lambda candidate: candidate.microseconds)  # The first is the default plan.
 
     @property
     def case(self) -> Case | None:
         return ask_planner(_core.tuning_case, self._a, self.workload.weight, **self._options)
 
-    @functools.cached_property
-    def candidates(self) -> list[planner.Candidate]:
-        """From the lowest estimate, which is the default plan."""
-        found = planner.candidates(self._a, self.workload.weight, **self._options)
-        return sorted(found, key=lambda candidate: candidate.microseconds)
-
-    def run(self, config: planner.Config, copy: int) -> Tensor:
+    def launcher(self, config: planner.Config) -> Callable[[int], None]:
+        """A function that runs the plan so many times, each on another copy of the weight."""
+        self.workload.cold_weights(0)  # makes them now, on this stream
         with planner.force(config):
-            return scaled_mm(self._a, self.workload.cold_weights[copy], **self._options)
+            planned = ask_planner(_core.planned_product, self._a, self.workload.weight, **self._options)
+        return lambda calls: planned.run(self.workload.cold_weights(calls))  # `self` keeps the tensors alive
 
     def result(self, config: planner.Config) -> Tensor:
         """In float32, with NaN wherever the plan wrote nothing."""
+        launch = self.launcher(config)
         self._out.fill_(math.nan)
-        return self.run(config, 0).to(torch.float32, copy=True)
+        launch(1)
+        return self._out.to(torch.float32, copy=True)
