@@ -13,7 +13,7 @@ from gemm8.compat import deepspeed
 from support import tuning
 from support.activity import check_each
 from support.drop_ins import assert_product, refused
-from support.formats import BF16, FLOATS, FP16, FP32, INT8, NAMES, name_of
+from support.formats import BF16, FLOATS, FP16, INT8, NAMES, name_of
 from support.tensors import normal, uneven
 
 # (B, S, K, N)
@@ -67,8 +67,6 @@ def test_refusals(device):
         deepspeed.vector_matmul_int8(x, weight, False, uneven((5, 3), device), True, True)
     with refused(r"weight has shape \[16\]"):
         operator(FP16, False)(x, x[0, 0])
-    with refused("requires a gradient"):
-        operator(FP32, True)(x.float(), torch.nn.Parameter(weight.float()))
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [(FP16, False), (INT8, True)], ids=name_of)

@@ -10,7 +10,7 @@ import torch
 
 from gemm8.compat import flashrt
 from support import reference, streams
-from support.compare import assert_same_bits, assert_within
+from support.compare import assert_equals, assert_same_bits, assert_within
 from support.drop_ins import assert_product, refused
 from support.formats import BF16, E4M3, FP16, name_of
 from support.tensors import POISON, assert_guards_intact, memory_of, normal, operand, poisoned
@@ -32,7 +32,7 @@ class Block:
 
     def __init__(self, device, shape=SHAPES[0], name=MLPS[0], pad_to=None):
         m, k, hidden, n = shape
-        self.m, self.mode = m, "exact" if m <= 16 else "precise"
+        self.m, self.mode = m, "exact" if (pad_to or m) <= 16 else "precise"
         x, input_scale = operand((m, k), E4M3, "tensor", device)
         self.arguments = {"input": x, "input_scale": input_scale.view(1)}
         if name.startswith("bf16"):
@@ -47,7 +47,7 @@ class Block:
         self.function = getattr(flashrt, name)
 
     def __getitem__(self, key):
-        return self.buffers[key][: self.m] if key in self.buffers else self.arguments[key]
+        return (self.arguments | self.buffers)[key]
 
     def call(self, buffers=True, **changes):
         """The functions of one layer get the up projection."""
@@ -62,7 +62,8 @@ class Block:
     def stored_input(self):
         if self["input"].dtype == E4M3:
             return self["input"]
-        assert_same_bits(self["input_fp8"], reference.quantize(self["input"], self["input_scale"], E4M3))
+        assert_same_bits(self["input_fp8"][: self.m], reference.quantize(self["input"], self["input_scale"], E4M3))
+        assert_equals(self["input_fp8"][self.m :], 0)
         return self["input_fp8"]
 
     def factors(self, prefix):
@@ -88,8 +89,10 @@ def test_linear_functions_round_once(device, shape, name):
     block = Block(device, shape, name, pad_to=shape[0] + 3 if name.startswith("bf16") else None)
     out = block.call()
     assert out.data_ptr() == block["hidden_bf16"].data_ptr()
-    assert_product(out, BF16, *block.factors("up"), block["up_bias"] if "bias" in name else None, accumulate=block.mode)
-    assert_guards_intact(out)
+    assert len(out) == block.m
+    bias = block["up_bias"] if "bias" in name else None
+    assert_product(block["hidden_bf16"], BF16, *block.factors("up"), bias, accumulate=block.mode)
+    assert_guards_intact(block["hidden_bf16"])
     assert_same_bits(block.call(buffers=False), out)
 
 
@@ -107,18 +110,27 @@ def test_gelu_quant(device, shape):
 def test_mlps(device, shape, name):
     block = Block(device, shape, name, pad_to=shape[0] + 5 if name.startswith("bf16") else None)
     out = block.call()
-    assert out.data_ptr() == block["out"].data_ptr()
+    assert (out.data_ptr(), len(out)) == (block["out"].data_ptr(), block.m)
     block.check_hidden()
     x, weight, *scales = block.factors("down")
     if "v2" in name:
-        assert_product(out, BF16, x, weight, *scales, block["down_bias"], accumulate=block.mode)
+        assert_product(block["out"], BF16, x, weight, *scales, block["down_bias"], accumulate=block.mode)
     else:
         rounded = flashrt.fp8_gemm_bf16(x, weight.mT, *scales)
         assert_product(rounded, BF16, x, weight, *scales, accumulate=block.mode)
-        assert_same_bits(out, (rounded.float() + block["down_bias"]).to(BF16))
+        assert_same_bits(block["out"], (rounded.float() + block["down_bias"]).to(BF16))
     for key in ("hidden_bf16", "hidden_fp8", "out"):
-        assert_guards_intact(block[key])  # the padding too
+        assert_guards_intact(block[key])
     assert_same_bits(block.call(buffers=False), out)
+
+
+def test_padding_is_zeros_that_the_fp8_function_takes_alike(device):
+    block = Block(device, (51, 128, 256, 128), "bf16_fp8_gelu_mlp_bf16", pad_to=64)
+    input_fp8 = torch.full((64, 128), torch.nan, device=device).to(E4M3)
+    out = block.call(buffers=False, input_fp8=input_fp8)
+    assert_equals(input_fp8[51:], 0)
+    block.function = flashrt.fp8_gelu_mlp_bf16
+    assert_same_bits(block.call(buffers=False, input=input_fp8)[:51], out)
 
 
 def test_in_a_graph_and_compiled(device):

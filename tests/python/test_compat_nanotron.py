@@ -4,17 +4,21 @@ import copy
 import io
 import math
 import random
+import sys
 from fractions import Fraction
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gemm8.compat.nanotron import (
+    DType,
     DTypes,
     FP8Linear,
     FP8Meta,
     FP8Parameter,
     FP8Tensor,
+    _te,
     convert_tensor_from_fp8,
     convert_tensor_to_fp8,
     fp8_matmul_kernel,
@@ -73,6 +77,23 @@ def test_a_given_scale_multiplies_and_saturates(device):
     stored = convert_tensor_to_fp8(torch.tensor([[1, -2.5, 1000]], device=device), meta)
     assert_equals(stored.view(E4M3), [4, -10, 448])
     assert_equals(convert_tensor_from_fp8(stored.clone(), meta, BF16), [1, -2.5, 112])
+    convert_tensor_to_fp8(torch.ones(1, device=device), meta)
+    assert_equals(meta.amax, 1000)
+
+
+@pytest.mark.parametrize("extension", [None, "transformer_engine_extensions", "transformer_engine_torch"])
+def test_te_dtype_is_transformer_engines_if_that_is_installed(monkeypatch, request, extension):
+    names = {DTypes.FP8E4M3: "kFloat8E4M3", DTypes.FP8E5M2: "kFloat8E5M2", DTypes.KFLOAT16: "kFloat16"}
+    wanted = SimpleNamespace(**{name: object() for name in names.values()}) if extension else DType
+    for module in ("transformer_engine", "transformer_engine_extensions", "transformer_engine_torch"):
+        installed = extension and module in ("transformer_engine", extension)
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(DType=wanted) if installed else None)
+    _te.dtypes.cache_clear()
+    request.addfinalizer(_te.dtypes.cache_clear)
+    meta = FP8Tensor(torch.ones(4), DTypes.FP8E4M3).fp8_meta
+    for meta.dtype, name in names.items():
+        assert meta.te_dtype is getattr(wanted, name)
+    assert (DType.kFloat16, DType.kFloat8E4M3, DType.kFloat8E5M2) == (5, 7, 8)
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (0, 4)], ids=str)

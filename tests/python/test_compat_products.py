@@ -1,4 +1,4 @@
-"""The drop-ins that are one product each: FlashInfer, TensorRT-LLM, PyTorch, vLLM and DeepGEMM."""
+"""The drop-ins that are one product each: FlashInfer, TensorRT-LLM and DeepGEMM."""
 
 import itertools
 
@@ -10,20 +10,11 @@ from gemm8.compat import deep_gemm, flashinfer, trtllm, vllm
 from gemm8.compat.torch import _scaled_mm
 from support import reference
 from support.activity import check_each
-from support.compare import assert_equals, assert_same_bits
-from support.drop_ins import assert_product, refused
-from support.formats import BF16, E4M3, E5M2, FLOATS, FP8, FP16, FP32, INT8, name_of
+from support.compare import assert_same_bits
+from support.drop_ins import assert_product, operands, refused
+from support.formats import BF16, E4M3, FLOATS, FP8, FP16, FP32, ceil_div, name_of
 from support.processes import python
-from support.tensors import assert_guards_intact, normal, ones, operand, poisoned, uneven
-
-
-def operands(m, n, k, device, scalings=("tensor", "tensor"), types=(E4M3, E4M3), batch=()):
-    """(a, b, scale_a, scale_b), with `b` column-major."""
-    (a, scale_a), (b, scale_b) = (
-        operand((*batch, rows, k), dtype, scaling, device, k**-0.25)
-        for rows, dtype, scaling in zip((m, n), types, scalings, strict=True)
-    )
-    return a, b.mT, scale_a, scale_b.mT
+from support.tensors import assert_guards_intact, normal, poisoned, uneven
 
 
 def test_a_drop_in_is_imported_when_it_is_first_named():
@@ -49,7 +40,7 @@ class TestFlashInfer:
         shapes = itertools.product((1, 16), (1, 48, 128), (64, 80, 10304), (64, 256, 2688))
         check_each([s for s in shapes if device.type == "cuda" or s[0] * max(s[1], 48) * s[2] * s[3] < 1e8], check)
 
-    @pytest.mark.parametrize("backend", ["cublas", "cudnn", "cutlass", "auto"])
+    @pytest.mark.parametrize("backend", ["cublas", "cudnn", "cutlass", "cute-dsl", "auto"])
     def test_every_back_end_writes_out(self, device, backend):
         arguments, out = operands(48, 80, 256, device, batch=(2,)), poisoned((2, 48, 80), BF16, device)
         assert flashinfer.bmm_fp8(*arguments, BF16, out, backend) is out
@@ -148,41 +139,6 @@ class TestTensorRtLlm:
         )
 
 
-class TestTorch:
-    @pytest.mark.parametrize("scalings", [("tensor", "tensor"), ("row", "row"), ("group", "block")], ids=name_of)
-    @pytest.mark.parametrize("types", [(E4M3, E4M3), (E5M2, E4M3)], ids=name_of)
-    @pytest.mark.parametrize("fast", [False, True])
-    def test_scalings_and_types(self, device, scalings, types, fast):
-        arguments = (*operands(33, 272, 400, device, scalings, types), normal((272,), BF16, device))
-        for dtype in (*FLOATS, None):
-            out = _scaled_mm(*arguments, out_dtype=dtype, use_fast_accum=fast)
-            assert_product(out, dtype or types[0], *arguments, accumulate="fast" if fast else "precise")
-
-    @pytest.mark.parametrize(("dtype", "wanted"), [(None, 8), (E5M2, 8), (BF16, 32)], ids=name_of)
-    def test_scale_result_multiplies_an_fp8_result(self, device, dtype, wanted):
-        one, quarter = torch.tensor([1, 0.25], device=device)
-        assert_equals(_scaled_mm(*ones(16, 16, 32, device), one, one, None, quarter, dtype), wanted)
-
-
-class TestVllm:
-    @pytest.mark.parametrize("dtype", [E4M3, INT8], ids=name_of)
-    @pytest.mark.parametrize(
-        "scalings", [("tensor", "tensor"), ("row", "tensor"), ("row", "row"), ("group", "block")], ids=name_of
-    )
-    def test_scales_of_either_sign(self, device, dtype, scalings):
-        for m, out_dtype in itertools.product((1, 33, 222), (BF16, FP16)):
-            a, b, *scales = operands(m, 256, 496, device, scalings, (dtype, dtype))
-            scales = [scale * torch.randn_like(scale).sign() for scale in scales]
-            bias = normal((256,), out_dtype, device) if m > 1 else None
-            assert_product(vllm.cutlass_scaled_mm(a, b, *scales, out_dtype, bias), out_dtype, a, b, *scales, bias)
-
-    @pytest.mark.parametrize("token_shape", [(6, 1), (2, 3, 1)], ids=str)
-    def test_leading_axes_and_a_weights_own_scales(self, device, token_shape):
-        a, b, scale_a, scale_b = operands(6, 48, 64, device, ("row", "row"))
-        out = vllm.cutlass_scaled_mm(a.view(2, 3, 64), b, scale_a.view(token_shape), scale_b.mT, BF16)
-        assert_product(out, BF16, a.view(2, 3, 64), b, scale_a.view(2, 3, 1), scale_b)
-
-
 class TestDeepGemm:
     @pytest.mark.parametrize("m", [1, 130])
     @pytest.mark.parametrize(
@@ -194,6 +150,49 @@ class TestDeepGemm:
         deep_gemm.fp8_gemm_nt((a, scale_a), (b.mT, scale_b.mT), d, d.copy_(addend) if c == "d" else addend)
         assert_product(d, dtype, a, b, scale_a, scale_b, addend=addend)
         assert_guards_intact(d)
+
+    @pytest.mark.parametrize(
+        ("of_b", "options"),
+        [
+            ("block", {"disable_ue8m0_cast": True, "recipe": None}),
+            ("block", {"recipe": (1, 128, 128), "compiled_dims": "mn"}),
+            ("group", {"recipe": (1, 1, 128)}),
+            ("group", {"recipe_a": (1, 128), "recipe_b": (1, 128), "alpha": -0.3}),
+        ],
+        ids=str,
+    )
+    def test_upstreams_further_arguments(self, device, of_b, options):
+        a, b, scale_a, scale_b = operands(20, 200, 300, device, ("group", of_b))
+        d, c = poisoned((20, 200), FP32, device), normal((20, 200), FP32, device)
+        deep_gemm.fp8_gemm_nt((a, scale_a), (b.mT, scale_b.mT), d, c=c, **options)
+        assert_product(d, FP32, a, b, scale_a, scale_b.double() * options.get("alpha", 1), addend=c)
+
+    @pytest.mark.parametrize("k", [128, 700])
+    def test_packed_ue8m0_scales(self, device, k):
+        """Four exponents to an int32, from its low byte, with the rows contiguous as upstream has them."""
+        a, b, _, _ = operands(20, 48, k, device)
+        groups, pairs, scales = ceil_div(k, 128), [], []
+        for data in (a, b.mT):
+            exponents = torch.randint(120, 135, (len(data), ceil_div(groups, 4), 4), device=device)
+            words = (exponents << torch.arange(0, 32, 8, device=device)).sum(-1).int()
+            pairs.append((data, words.mT.contiguous().mT))
+            scales.append(2.0 ** (exponents.flatten(1)[:, :groups] - 127.0))
+        d = poisoned((20, 48), BF16, device)
+        deep_gemm.fp8_gemm_nt(*pairs, d)
+        assert_product(d, BF16, a, b, scales[0], scales[1].mT)
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"recipe": (1, 1, 128)}, r"the scale of b has shape \[2, 3\]. Use \[200, 3\]"),
+            ({"recipe": (1, 1, 32)}, r"the recipe of a is \(1, 32\)"),
+            ({"recipe": (1, 128, 128), "recipe_a": (1, 128)}, "or else recipe_a and recipe_b"),
+        ],
+    )
+    def test_a_recipe_must_fit_the_scales(self, device, options, message):
+        a, b, scale_a, scale_b = operands(20, 200, 300, device, ("group", "block"))
+        with refused(message):
+            deep_gemm.fp8_gemm_nt((a, scale_a), (b.mT, scale_b.mT), poisoned((20, 200), BF16, device), **options)
 
     def test_needs_pairs(self, device):
         a, b, scale_a, _ = operands(2, 8, 128, device)

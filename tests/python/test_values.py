@@ -35,6 +35,13 @@ def test_activations_far_from_zero(device, activation, accumulate):
     on_every_kernel(lambda out: assert_equals(out, [0, 0, 14, 100, 10000], 1e-4), a=a, b=b, **options)
 
 
+def test_an_empty_sum_is_zero_whatever_its_scales(device):
+    scale, bias = full((1,), -math.inf, device, FP32), full((32,), 3, device, FP32)
+    assert_equals(gemm8.scaled_mm(*ones(32, 32, 0, device), scale, math.nan, bias), 3)
+    with pytest.raises(gemm8.Error, match="scale_a has shape"):
+        gemm8.scaled_mm(*ones(32, 32, 0, device), scale.expand(5, 5))
+
+
 def activated_on_every_kernel(device, activation, accumulate, values, wanted):
     """A product of zero has no error, so the values go in as the bias."""
     bias, wanted = (torch.tensor(each, dtype=FP32, device=device) for each in (values, wanted))

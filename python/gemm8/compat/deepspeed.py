@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, _tuning, scaled_mm
+from gemm8.compat._calls import check_matrices, check_sizes, drop_in
 
 __all__ = ["VectorMatMulOp", "vector_matmul_bf16", "vector_matmul_fp16", "vector_matmul_fp32", "vector_matmul_int8"]
 
 
+@drop_in(name="vector_matmul")
 def _vector_matmul(
     input: Tensor, weight: Tensor, async_op: bool, q_scale: Tensor | None, q_int8: bool, transposed_mode: bool
 ) -> Tensor:
@@ -18,9 +20,9 @@ def _vector_matmul(
     The weight is [K, N], or [N, K] with `transposed_mode`. With `q_int8` it is int8 and always [N, K]: its rows form
     `q_scale.size(0)` equal groups, whose scales are the first values of `q_scale.flatten()`.
     """
-    if weight.dim() != 2:
-        raise Error(f"gemm8.compat.deepspeed: weight has shape {list(weight.shape)}. Use a matrix.")
+    check_matrices(weight=weight)
     if q_int8:
+        check_sizes(input=input, weight=weight)
         return scaled_mm(input, weight.mT, None, _row_scales(q_scale, weight), out_dtype=input.dtype)
     return scaled_mm(input, weight.mT if transposed_mode else weight, out_dtype=input.dtype)
 
@@ -32,11 +34,11 @@ vector_matmul_fp16 = vector_matmul_bf16 = vector_matmul_fp32 = vector_matmul_int
 def _row_scales(q_scale: Tensor | None, weight: Tensor) -> Tensor:
     """A view, if there is one group or one for each row."""
     if q_scale is None:
-        raise Error("gemm8.compat.deepspeed: an int8 weight has no scales. Pass q_scale, or set weight.scale.")
+        raise Error("an int8 weight has no scales. Pass q_scale, or set weight.scale.")
     rows, groups = weight.shape[0], q_scale.shape[0] if q_scale.dim() else 1
     if q_scale.numel() == 0 or rows % groups:
         raise Error(
-            f"gemm8.compat.deepspeed: q_scale has shape {list(q_scale.shape)}, but weight is {list(weight.shape)}. "
+            f"q_scale has shape {list(q_scale.shape)}, but weight is {list(weight.shape)}. "
             f"Use a number of groups that divides its {rows} rows."
         )
     return q_scale.flatten()[:groups, None].expand(groups, rows // groups).flatten()
@@ -72,8 +74,10 @@ class VectorMatMulOp(torch.nn.Module):
         q_scale, q_int8 = getattr(weight, "scale", None), self.config.dtype == torch.int8
         return _vector_matmul(input, weight, async_op, q_scale, q_int8, self.config.transposed_mode)
 
+    @drop_in(backward="raises")
     def vector_matmul_fallback(
         self, input: Tensor, weight: Tensor, async_op: bool, q_scale: Tensor | None, q_int8: bool, transpose: bool
     ) -> Tensor:
         """The plain product: it ignores `q_scale` and `q_int8`."""
-        return _vector_matmul(input, weight, async_op, None, False, transpose)
+        check_matrices(weight=weight)
+        return scaled_mm(input, weight.mT if transpose else weight, out_dtype=input.dtype)

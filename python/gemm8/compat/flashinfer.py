@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, scaled_mm
+from gemm8.compat._calls import drop_in
 
 __all__ = ["bmm_fp8"]
 
-_BACKENDS = ("cublas", "cudnn", "cutlass", "auto")
+_BACKENDS = ("cublas", "cudnn", "cutlass", "cute-dsl", "auto")
 
 
+@drop_in()
 def bmm_fp8(
     A: Tensor,  # noqa: N803 - FlashInfer's names
     B: Tensor,  # noqa: N803
@@ -24,5 +26,5 @@ def bmm_fp8(
     Every `backend` runs gemm8's own plan.
     """
     if backend not in _BACKENDS:
-        raise Error(f"gemm8.compat.flashinfer.bmm_fp8: backend is {backend!r}. Use one of {_BACKENDS}.")
+        raise Error(f"backend is {backend!r}. Use one of {_BACKENDS}.")
     return scaled_mm(A, B, A_scale, B_scale, out_dtype=dtype, out=out, accumulate="fast")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, scaled_mm
+from gemm8.compat._calls import check_matrices, drop_in
 from gemm8.compat._scales import as_vector
 
 __all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_out", "register_operator"]
@@ -20,6 +21,7 @@ __all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_out", "register_operator"]
 _SCHEMA = "(Tensor mat_a, Tensor mat_b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType? out_dtype) -> Tensor"
 
 
+@drop_in()
 def cutlass_scaled_mm(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -32,6 +34,7 @@ def cutlass_scaled_mm(
     return _multiply(mat_a, mat_b, scale_a, scale_b, bias, mat_a.dtype if out_dtype is None else out_dtype, None)
 
 
+@drop_in()
 def cutlass_scaled_mm_out(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -61,6 +64,8 @@ def _multiply(
     out_dtype: torch.dtype | None,
     out: Tensor | None,
 ) -> Tensor:
+    if a.dim() == 0 or b.dim() == 0:
+        check_matrices(mat_a=a, mat_b=b)
     prefetch = _ratio("TRTLLM_PREFETCH_RATIO")
     return scaled_mm(
         a,
@@ -85,5 +90,5 @@ def _ratio(variable: str) -> float | None:
     except ValueError:
         ratio = math.nan
     if not ratio <= 1:
-        raise Error(f"gemm8.compat.trtllm: {variable} is {text!r}. Use a number up to 1, or unset it.")
+        raise Error(f"{variable} is {text!r}. Use a number up to 1, or unset it.")
     return ratio

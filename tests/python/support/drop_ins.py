@@ -5,6 +5,17 @@ import pytest
 import gemm8
 from support import reference
 from support.compare import assert_within
+from support.formats import E4M3
+from support.tensors import operand
+
+
+def operands(m, n, k, device, scalings=("tensor", "tensor"), types=(E4M3, E4M3), batch=()):
+    """(a, b, scale_a, scale_b), with `b` column-major."""
+    (a, scale_a), (b, scale_b) = (
+        operand((*batch, rows, k), dtype, scaling, device, k**-0.25)
+        for rows, dtype, scaling in zip((m, n), types, scalings, strict=True)
+    )
+    return a, b.mT, scale_a, scale_b.mT
 
 
 def assert_product(out, dtype, *arguments, **options):
@@ -14,4 +25,5 @@ def assert_product(out, dtype, *arguments, **options):
 
 
 def refused(pattern):
-    return pytest.raises(gemm8.Error, match=pattern)
+    """Callers of every upstream catch a RuntimeError."""
+    return pytest.raises(gemm8.Error, match=pattern, check=lambda error: isinstance(error, RuntimeError))

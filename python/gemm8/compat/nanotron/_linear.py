@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, Quantized, quantize, scaled_mm
+from gemm8.compat._calls import DropInAssertionError, check_rows, drop_in
 from gemm8.compat.nanotron._meta import DTypes, fp8_dtype
 from gemm8.compat.nanotron._tensor import FP8Parameter, FP8Tensor, as_quantized
 
 
+@drop_in(DropInAssertionError)
 def fp8_matmul_kernel(
     mat_a: FP8Tensor, transpose_a: bool, mat_b: FP8Tensor, transpose_b: bool, use_split_accumulator: bool
 ) -> Tensor:
@@ -25,11 +27,10 @@ def fp8_matmul_kernel(
 
 def _operand(name: str, matrix: Tensor) -> Quantized:
     matrix = matrix.data if isinstance(matrix, FP8Parameter) else matrix
-    subject = f"gemm8.compat.nanotron.fp8_matmul_kernel: {name}"
     if not isinstance(matrix, FP8Tensor):
-        raise Error(f"{subject} has type {type(matrix).__name__}. Use an FP8Tensor.")
+        raise Error(f"{name} has type {type(matrix).__name__}. Use an FP8Tensor.")
     if matrix.dim() < 2:
-        raise Error(f"{subject} has shape {list(matrix.shape)}. Use a matrix.")
+        raise Error(f"{name} has shape {list(matrix.shape)}. Use a matrix.")
     return as_quantized(matrix, matrix.fp8_meta)
 
 
@@ -44,12 +45,14 @@ class FP8Linear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, torch.float32)
         self.weight = FP8Parameter(self.weight, DTypes.FP8E4M3)
 
+    @drop_in(DropInAssertionError)
     def forward(self, input: Tensor) -> Tensor:
         if input.shape[-1:] != self.weight.shape[1:]:
             raise Error(
-                f"gemm8.compat.nanotron.FP8Linear: input has shape {list(input.shape)}, but weight is "
+                f"input has shape {list(input.shape)}, but weight is "
                 f"{list(self.weight.shape)}. Use [..., {self.weight.shape[1]}]."
             )
+        check_rows("input", input)
         out: Tensor = _Linear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return out.view(*input.shape[:-1], out.shape[-1])
 

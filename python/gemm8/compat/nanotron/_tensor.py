@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, Quantized, dequantize, quantize
+from gemm8._ops.operands import SIZE_LIMIT
+from gemm8.compat._calls import DropInAssertionError, drop_in
 from gemm8.compat.nanotron._meta import DTypes, FP8Meta, fp8_dtype, update_scaling_factor
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -22,31 +24,62 @@ class FP8Tensor(Tensor):
 
     fp8_meta: FP8Meta
 
+    @drop_in(DropInAssertionError)
     def __new__(cls, tensor: Tensor, dtype: DTypes) -> "FP8Tensor":
-        _check_floats("FP8Tensor", tensor)
-        values = tensor.detach()
-        amax = torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), math.inf).float()
-        scale = update_scaling_factor(amax, torch.ones_like(amax), dtype)
-        return convert_tensor_to_fp8(values, FP8Meta(amax, scale, dtype))
+        _check_floats(tensor)
+        fp8_dtype(dtype)
+        values = _flat(tensor.detach())
+        amax = _amax(values)
+        meta = FP8Meta(amax, update_scaling_factor(amax, torch.ones_like(amax), dtype), dtype)
+        return _stored(values, tensor.shape, meta)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FP8Tensor":
         return _with_meta(self.clone(), copy.deepcopy(self.fp8_meta, memo))
 
 
+@drop_in(DropInAssertionError)
 def convert_tensor_to_fp8(tensor: Tensor, meta: FP8Meta) -> FP8Tensor:
-    """Quantises with `meta`'s scale. Values that do not fit saturate."""
-    stored = quantize(tensor.detach().reshape(-1), dtype=fp8_dtype(meta.dtype), scale=_scale(meta, tensor)).data
-    return _with_meta(stored.view(torch.uint8).view(tensor.shape), meta)
+    """Quantises with `meta`'s scale, and raises `meta.amax` to the tensor's. Values that do not fit saturate."""
+    _check_meta(meta)
+    values = _flat(tensor.detach())
+    stored = _stored(values, tensor.shape, meta)
+    if not values.is_meta:
+        meta.amax = torch.as_tensor(meta.amax, device=values.device).maximum(_amax(values))
+    return stored
 
 
+@drop_in(DropInAssertionError)
 def convert_tensor_from_fp8(tensor: Tensor, meta: FP8Meta, dtype: torch.dtype) -> Tensor:
     """The real values, as a plain tensor."""
-    return dequantize(as_quantized(tensor.reshape(-1), meta), dtype).view(tensor.shape)
+    _check_meta(meta)
+    return dequantize(as_quantized(_flat(tensor), meta), dtype).view(tensor.shape)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """It may be a copy, so the limit is checked first."""
+    if not torch.compiler.is_compiling() and tensor.numel() >= SIZE_LIMIT:
+        raise Error(f"the tensor has shape {list(tensor.shape)}, which is 2^31 elements or more. Split it.")
+    return tensor.reshape(-1)
+
+
+def _amax(values: Tensor) -> Tensor:
+    amax: Tensor = torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), math.inf)
+    return amax.float()
+
+
+def _stored(values: Tensor, shape: torch.Size, meta: FP8Meta) -> FP8Tensor:
+    stored = quantize(values, dtype=fp8_dtype(meta.dtype), scale=_scale(meta, values)).data
+    return _with_meta(stored.view(torch.uint8).view(shape), meta)
+
+
+def _check_meta(meta: object) -> None:
+    if not isinstance(meta, FP8Meta):
+        raise Error(f"meta has type {type(meta).__name__}. Use an FP8Meta.")
 
 
 def as_quantized(stored: Tensor, meta: FP8Meta) -> Quantized:
     if stored.element_size() != 1:
-        raise Error(f"gemm8.compat.nanotron: the tensor is {stored.dtype}. Use an FP8Tensor, or its uint8 bytes.")
+        raise Error(f"the tensor is {stored.dtype}. Use an FP8Tensor, or its uint8 bytes.")
     return Quantized(stored.view(fp8_dtype(meta.dtype)), _scale(meta, stored))
 
 
@@ -60,12 +93,10 @@ def _with_meta(stored: Tensor, meta: FP8Meta) -> FP8Tensor:
     return tensor
 
 
-def _check_floats(function: str, tensor: Tensor) -> None:
+def _check_floats(tensor: Tensor) -> None:
     kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
     if kind not in _FLOATS:
-        raise Error(
-            f"gemm8.compat.nanotron.{function}: the input is {kind}. Use a float32, bfloat16 or float16 tensor."
-        )
+        raise Error(f"the input is {kind}. Use a float32, bfloat16 or float16 tensor.")
 
 
 class FP8Parameter(torch.nn.Parameter):
@@ -75,8 +106,9 @@ class FP8Parameter(torch.nn.Parameter):
 
     _fp8_dtype: DTypes
 
+    @drop_in(DropInAssertionError)
     def __new__(cls, data: Tensor, dtype: DTypes, requires_grad: bool = True) -> "FP8Parameter":
-        _check_floats("FP8Parameter", data)
+        _check_floats(data)
         fp8_dtype(dtype)
         parameter = Tensor._make_subclass(cls, data.detach(), requires_grad)
         parameter._fp8_dtype = dtype
@@ -89,11 +121,12 @@ class FP8Parameter(torch.nn.Parameter):
             return FP8Tensor(self, self._fp8_dtype)
 
     @data.setter
+    @drop_in(DropInAssertionError)
     def data(self, values: Tensor) -> None:
         if isinstance(values, FP8Tensor):
             self._fp8_dtype = values.fp8_meta.dtype
             values = convert_tensor_from_fp8(values, values.fp8_meta, self.dtype)
-        _check_floats("FP8Parameter", values)
+        _check_floats(values)
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
     @property
