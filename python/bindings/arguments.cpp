@@ -48,19 +48,20 @@ constexpr auto kActivationChoices = [] {
   return choices;
 }();
 
-/// Reads what follows the bracket in "clamped_swiglu(limit,alpha,up_offset)". `numbers` ends in a null character.
-bool read_clamp(std::string_view numbers, GateClamp& clamp) {
+/// Reads what follows the bracket in "clamped_swiglu(limit,alpha,up_offset)".
+bool read_clamp(const std::string& numbers, GateClamp& clamp) {
+  const char* next = numbers.c_str();
   for (const auto& [field, mark] : {std::pair(&clamp.limit, ','), {&clamp.alpha, ','}, {&clamp.up_offset, ')'}}) {
     char* end = nullptr;
-    *field = static_cast<float>(PyOS_string_to_double(numbers.data(), &end, nullptr));  // strtod obeys the locale
-    if (end == numbers.data()) {
+    *field = static_cast<float>(PyOS_string_to_double(next, &end, nullptr));  // strtod obeys the locale
+    if (end == next) {
       PyErr_Clear();
       return false;
     }
     if (*end != mark) return false;
-    numbers.remove_prefix(end + 1 - numbers.data());
+    next = end + 1;
   }
-  return numbers.empty();
+  return next == numbers.c_str() + numbers.size();
 }
 
 }  // namespace
@@ -86,7 +87,8 @@ Activation parse_activation(Argument value, GateClamp& clamp) {
   if (value.is_none()) return Activation::none;
   constexpr std::string_view kClamped = "clamped_swiglu(";
   std::string_view given;
-  if (nb::try_cast(value, given) && given.starts_with(kClamped) && read_clamp(given.substr(kClamped.size()), clamp))
+  if (nb::try_cast(value, given) && given.starts_with(kClamped) &&
+      read_clamp(std::string(given.substr(kClamped.size())), clamp))
     return Activation::clamped_swiglu;
   return choose<Activation>(value, kActivationChoices);
 }
