@@ -15,13 +15,16 @@ struct Place {
 struct Destination {
   Destination() = default;
   GEMM8_INLINE Destination(const Problem& problem, int batch_index)
+      : Destination(problem, batch_index, problem.out_scale.at(problem.batch, 0, 0)) {}
+  /// This one reads no memory, so the host may call it for a GPU's tensors.
+  GEMM8_INLINE Destination(const Problem& problem, int batch_index, float out_scale)
       : out(problem.out.address(problem.batch, batch_index)),
         addend(problem.addend.present ? problem.addend.address(problem.batch, batch_index) : nullptr),
         row_stride(problem.out.row_stride),
         col_stride(problem.out.col_stride),
         addend_row_stride(problem.addend.row_stride),
         addend_col_stride(problem.addend.col_stride),
-        inverse_scale(1 / problem.out_scale.at(problem.batch, 0, 0)),
+        inverse_scale(1 / out_scale),
         dtype(problem.out.dtype),
         addend_dtype(problem.addend.dtype) {}
 

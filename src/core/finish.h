@@ -29,13 +29,32 @@ struct Recipe {
   When round_before_bias = When::if_asked, keep_before_bias = When::if_asked;
   When activation = When::if_asked, gate = When::if_asked;
   When addend = When::if_asked, amax = When::if_asked;
+  When clamp = When::if_asked;     // of a gate
   When approximate = When::never;  // if asked: unless the product is "exact"
 };
 
 /// The scales and perhaps a bias, and nothing else.
 GEMM8_INLINE constexpr Recipe plain_recipe(When bias) {
   using enum When;
-  return {bias, never, never, never, never, never, never};
+  return {bias, never, never, never, never, never, never, never};
+}
+
+/// These three add a bias, which may be -0, and one more step. Smooth activations are approximate.
+GEMM8_INLINE constexpr Recipe residual_recipe() {
+  Recipe recipe = plain_recipe(When::always);
+  recipe.addend = When::always;
+  return recipe;
+}
+GEMM8_INLINE constexpr Recipe activated_recipe() {
+  Recipe recipe = plain_recipe(When::always);
+  recipe.round_before_bias = When::if_asked;
+  recipe.activation = recipe.approximate = When::always;
+  return recipe;
+}
+GEMM8_INLINE constexpr Recipe gated_recipe() {
+  Recipe recipe = plain_recipe(When::always);
+  recipe.activation = recipe.gate = recipe.approximate = When::always;
+  return recipe;
 }
 
 template <When Known>
@@ -101,7 +120,8 @@ GEMM8_INLINE void finish_run(const Finishing& asked, const Run& run, float (&val
   project<Known, 0>(asked, run, values);
   if constexpr (Known.activation != When::never) {
     const bool gated = happens<Known.gate>(activation.gated);
-    if (gated && activation.clamped) clamp_gate(values, activation);
+    const bool clamped = gated && happens<Known.clamp>(activation.clamped);
+    if (clamped) clamp_gate(values, activation);
     if constexpr (requires { run.activate(values, activation); })
       run.activate(values, activation);  // the CPU compiles it once for each instruction set
     else if (happens<Known.approximate>(!asked.exact))
@@ -112,7 +132,7 @@ GEMM8_INLINE void finish_run(const Finishing& asked, const Run& run, float (&val
       if (gated) {
         float up[N];
         project<Known, 1>(asked, run, up);
-        if (activation.clamped) clamp_up(up, activation);
+        if (clamped) clamp_up(up, activation);
         GEMM8_UNROLL
         for (int i = 0; i < N; ++i) values[i] *= up[i];
       }

@@ -15,6 +15,9 @@ add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/skinny_e4m3.cu
   hopper/menu/skinny_other_types.cu
   hopper/menu/skinny_weight_only.cu
+  hopper/menu/turned_128.cu
+  hopper/menu/turned_64.cu
+  hopper/menu/turned_256.cu
   hopper/menu/row_major.cu
   hopper/menu/wide_e5m2.cu)
 # With any other target, nvcc would put wgmma into portable PTX without a word.

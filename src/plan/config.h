@@ -10,9 +10,11 @@
 
 namespace gemm8::detail {
 
-/// What neighbouring blocks share: an operand, which a pair loads once by multicast, or the output's group scales.
-enum class Share : std::uint8_t { nothing, weights, tokens, scales };
-constexpr std::array<std::string_view, 4> kShareNames{"nothing", "weights", "tokens", "scales"};
+/// What neighbouring blocks share: an operand, which a pair loads once by multicast; the output's group scales; both
+/// operands, in a square of four; or the tokens, in a row of four.
+enum class Share : std::uint8_t { nothing, weights, tokens, scales, both, tokens_by_four };
+constexpr std::array<std::string_view, 6> kShareNames{"nothing", "weights", "tokens",
+                                                      "scales",  "both",    "tokens_by_four"};
 
 struct Config {
   std::string_view kernel;  // a name in the kernel table

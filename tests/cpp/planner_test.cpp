@@ -121,20 +121,20 @@ TEST(Schedule, DividesSmallNumbersExactlyUpToTheirLimit) {
 }
 
 TEST(Schedule, VisitsEveryTileOnce) {
-  for (const Share share : {Share::nothing, Share::weights, Share::tokens})
+  for (const Share share : {Share::nothing, Share::weights, Share::tokens, Share::both})
     for (const int band : {1, 2, 5})
       for (const int entries : {1, 3}) {
-        const int cluster = share == Share::nothing ? 1 : 2, items = entries * 5 * 7;
-        const hopper::Schedule schedule{
-            1,     1,           items, 1, 1, 1, 0, share == Share::weights ? 2 : 1, share == Share::tokens ? 2 : 1,
-            share, {5, 7, band}};
+        const int down = share == Share::weights || share == Share::both ? 2 : 1;
+        const int across = share == Share::tokens || share == Share::both ? 2 : 1;
+        const int cluster = down * across, items = entries * 5 * 7;
+        const hopper::Schedule schedule{1, 1, items, 1, 1, 1, 0, down, across, down + across - 1, {5, 7, band}};
         std::set<std::tuple<int, int, int>> seen;
         for (int item = 0; item < items; ++item)
           for (int rank = 0; rank < cluster; ++rank) {
             const hopper::Tile tile = schedule.tile(item, rank);
             ASSERT_LT(tile.batch, entries);
-            ASSERT_LT(tile.row, share == Share::weights ? 10 : 5);
-            ASSERT_LT(tile.col, share == Share::tokens ? 14 : 7);
+            ASSERT_LT(tile.row, 5 * down);
+            ASSERT_LT(tile.col, 7 * across);
             seen.emplace(tile.batch, tile.row, tile.col);
           }
         EXPECT_EQ(std::ssize(seen), items * cluster);

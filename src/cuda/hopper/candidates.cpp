@@ -11,9 +11,8 @@ namespace gemm8::detail::hopper {
 namespace {
 
 constexpr int kPrefetchBytes = 8 << 20;  // about what memory delivers while one kernel ends and the next starts
-// Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones, unless
-// they can start while the previous kernel runs.
-constexpr int kBytesInFlight = 9 << 20, kEarlyBytesInFlight = 14 << 20;
+// Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones.
+constexpr int kBytesInFlight = 9 << 20;
 constexpr int kBandTokens = 2048;  // which stay in L2 while the weights pass
 // Shared memory for one of two or three blocks on a multiprocessor, with room for a small kernel between two products.
 constexpr int kHalfSharedBytes = 110 * 1024, kThirdSharedBytes = 74 * 1024;
@@ -22,27 +21,22 @@ struct Proposer {
   /// Completes a choice of tile, splits and sharing with its grid and pipeline.
   void offer(Config config, int blocks_per_multiprocessor) const {
     const Items items(variant, problem, config);
-    const int room = std::min(blocks_per_multiprocessor * device.multiprocessors, problem.max_blocks) / items.cluster;
-    // A cluster must fit in one GPC, which leaves up to a sixth of the multiprocessors out.
-    if (!variant.skinny() && items.cluster > 2 && items.count * items.cluster > device.multiprocessors * 5 / 6) return;
+    const int fit = variant.skinny() ? blocks_per_multiprocessor * device.multiprocessors / items.cluster
+                                     : clusters_that_fit(device, items.cluster);
+    const int room = std::min(fit, problem.max_blocks / items.cluster);
     if (room == 0 || ((variant.skinny() ? items.cluster : config.splits) > 1 && items.count > room)) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
-    config.band =
-        problem.segmented()
-            ? 1
-            : std::clamp(kBandTokens / variant.tile_m / (config.share == Share::weights ? 2 : 1), 1, items.along_m);
+    config.band = problem.segmented() ? 1 : std::clamp(kBandTokens / variant.tile_m / items.down, 1, items.along_m);
 
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
     const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
-    int budget = kSharedBytesLimit, wanted = steps <= 8 ? 4 : kMaxStages;
+    int budget = kSharedBytesLimit, wanted = kMaxStages;
     config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
-      wanted =
-          std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
-      config.prefetch_steps =
-          variant.widens() || problem.constant_b ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
+      wanted = std::max(variant.widens() ? 3 : 4, kBytesInFlight / step_bytes);
+      config.prefetch_steps = variant.widens() ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
     if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
@@ -51,19 +45,24 @@ struct Proposer {
       found.push_back({config, estimate_microseconds(variant, problem, device, config)});
   }
 
-  void offer_wide() const {
-    Config config{.kernel = name, .tile_n = variant.tile_n};
-    offer(config, 1);
+  void offer_tiled() const {
+    const auto offer_sharing = [&](Share share) {
+      offer({.kernel = name, .tile_n = variant.tile_n, .share = share}, 1);
+    };
+    offer_sharing(Share::nothing);
     for (const int splits : {2, 3, 4, 6})
       if (4 * splits * variant.step_k() <= problem.k && splits * variant.tile_n <= 512)
         offer({.kernel = name, .tile_n = variant.tile_n, .splits = splits}, 1);
-    config.share = Share::weights;
-    if (problem.m > variant.tile_m) offer(config, 1);
-    if (problem.m <= variant.tile_m && variant.tile_n <= 32) return;  // too little work to hide a pair's start
-    // Shared tokens cannot take the smaller box of a ragged last tile, which is slow without it.
-    config.share = Share::tokens;
-    if (problem.n > variant.tile_n / problem.projections() && (problem.m % variant.tile_m == 0 || problem.segmented()))
-      offer(config, 1);
+    const bool has_rows = problem.m > variant.tile_m, has_columns = problem.n > variant.tile_n / problem.projections();
+    if (has_rows) offer_sharing(Share::weights);
+    // Shared tokens cannot take the smaller box of a ragged last tile, and TMA is slow to fill many rows with zeros.
+    const int missing = has_rows && !problem.segmented() ? round_up(problem.m, variant.tile_m) - problem.m : 0;
+    if (!has_columns || 4 * missing > variant.tile_m) return;
+    offer_sharing(Share::tokens);
+    if (variant.tile_m >= 64 && problem.m >= 64 && problem.n > 3 * variant.tile_n / problem.projections() &&
+        !problem.segmented())
+      offer_sharing(Share::tokens_by_four);
+    if (has_rows && ceil_div(problem.m, variant.tile_m) % 2 == 0) offer_sharing(Share::both);
   }
 
   void offer_skinny() const {
@@ -104,7 +103,7 @@ struct Proposer {
 void propose(std::string_view name, const Variant& variant, const Problem& problem, const DeviceInfo& device,
              std::vector<Candidate>& found) {
   const Proposer proposer{name, variant, problem, device, found};
-  variant.skinny() ? proposer.offer_skinny() : proposer.offer_wide();
+  variant.skinny() ? proposer.offer_skinny() : proposer.offer_tiled();
 }
 
 }  // namespace gemm8::detail::hopper

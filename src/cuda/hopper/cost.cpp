@@ -4,11 +4,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "cuda/hopper/geometry.h"
 
 namespace gemm8::detail::hopper {
 namespace {
+
+// For each 128 sums, where the epilogue reads or writes global memory element by element.
+constexpr double kUnheldAddend = 0.02, kUnalignedOutput = 0.03;
 
 /// The larger of two times, and more where they are close: two limits never overlap perfectly.
 double slower(double x, double y) { return std::sqrt(std::sqrt(x * x * x * x + y * y * y * y)); }
@@ -40,6 +44,7 @@ struct Launch {
         variant(variant),
         problem(problem),
         config(config),
+        device(device),
         items(variant, problem, config),
         multiprocessors(device.multiprocessors),
         steps(ceil_div(ceil_div(problem.k, variant.step_k()), config.splits)),
@@ -53,9 +58,10 @@ struct Launch {
 
   double memory() const {
     const double m = segments.rows, n = problem.n, k = problem.k;
+    const double out_bytes = size_of(problem.out.dtype) + (problem.addend.present ? size_of(problem.addend.dtype) : 0);
     const double bytes =
         segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
-                            m * n * size_of(problem.out.dtype));
+                            m * n * out_bytes * model.output_memory_cost);
     return bytes / model.memory_mb_per_us * (segments.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
            1e6;
   }
@@ -70,41 +76,88 @@ struct Launch {
            ((straddles(problem.a) ? token_rows : 0) + (straddles(problem.weights[0].b) ? config.tile_n : 0));
   }
 
-  /// What the next kernel gains, if it is like this one, from the blocks that can set themselves up beside this one's.
-  double head_start(int resident, double some, double all) const {
-    const double grids = resident * multiprocessors / config.blocks, share = std::clamp(grids - 1, 0.0, 1.0);
-    const double early_megabytes = 1e-6 * config.blocks * config.stages * config.tile_n * kRowBytes;
-    return some * std::log2(std::clamp(grids, 1.0, 16.0)) + (share == 1 ? all : 0) +
-           (problem.constant_b ? model.early_weights_per_mb * early_megabytes * (share + model.late_blocks_share) : 0);
+  /// L2's work for a step of a row, which is more where the rows' pitch makes it straddle two cache lines.
+  double lines_of(const Matrix& operand) const {
+    const std::int64_t pitch = std::max(operand.row_stride, operand.col_stride) * size_of(operand.dtype);
+    const auto aligned_share = static_cast<double>(std::gcd(pitch, kRowBytes)) / kRowBytes;
+    return operand.row_stride == 0 ? 1 : 1 + model.straddled_line_cost * (1 - aligned_share);
   }
 
-  double wide() const {
-    const double width = variant.tile_n, busy = std::min(1.0, all_tiles / tiles / multiprocessors);
-    const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
-    const int parts = variant.columns() / variant.part_columns();
-    const double math = slower(model.wide_step + model.wide_step_scaled * scaling,
-                               (model.wide_step_per_column + model.scaling_per_column * scaling) * width +
-                                   model.scaling_per_part * scaling * parts) *
-                        (1 + model.power_slowdown * busy);
-    const double rows_from_l2 = width * (config.share == Share::weights ? 0.5 : 1) +
-                                token_rows * (config.share == Share::tokens ? 0.5 : 1) *
-                                    (items.along_m * items.down > 1 ? 1 : model.common_tokens_cost);
-    const double loads = slower(
-        std::max(straddling(), model.wide_load_per_row * (width + token_rows)),
-        (model.wide_load_latency + (config.share == Share::nothing ? 0 : model.pair_latency)) / (config.stages - 1));
-    // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
-    const double crowding = items.cluster > 1 && busy > 0.5 ? 1 : busy;
-    const double from_l2 = model.wide_l2_per_row * rows_from_l2 * crowding;
-    const double step = std::max(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
-    const double work = tiles * steps * step + (tiles - 1) * (model.wide_tile + model.wide_tile_per_column * width);
+  /// What the next kernel gains, if it is like this one, from the blocks that can set themselves up beside this one's.
+  double head_start(int resident, double some, double all) const {
+    const double grids = resident * multiprocessors / config.blocks;
+    return some * std::log2(std::clamp(grids, 1.0, 16.0)) + (grids >= 2 ? all : 0);
+  }
 
-    double time = model.wide_start + slower(work, memory()) + model.drain_per_column * width * tokens / variant.tile_m -
-                  head_start(1, model.wide_head_start, model.wide_whole_head_start);
-    if (tokens <= kWarpRows) time += model.few_tokens;
+  /// What the epilogue takes beyond a plain one, for each 128 of the tile's sums.
+  double finishing() const {
+    const Output output = describe_output(variant, problem, config);
+    if (output.plain()) return 0;
+    const bool has_shortcut = output.shortcut != Shortcut::none && (variant.turned() || variant.tile_n >= 2 * kChunk);
+    return model.finish + (has_shortcut ? 0 : model.finish_branches) +
+           (problem.activation.smooth() ? model.finish_curve / problem.projections() : 0) +
+           (output.element_bytes == 1 ? model.finish_fp8 / problem.projections() : 0) +
+           (output.element_bytes == 4 ? model.finish_fp32 : 0) +
+           (problem.addend.present && !output.holds_addend ? kUnheldAddend : 0) +
+           (output.aligned ? 0 : kUnalignedOutput);
+  }
+
+  /// The tensor cores' time for a step, with the additions that they do not hide.
+  double multiplying() const {
+    const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
+    const double width = variant.tile_n * variant.tile_m / 128.0, parts = variant.columns() / variant.part_columns();
+    if (variant.wide())
+      return slower(model.wide_step + model.wide_step_scaled * scaling,
+                    (model.wide_step_per_column + model.scaling_per_column * scaling) * width +
+                        (model.scaling_per_part * scaling + model.wide_per_part) * parts);
+    if (variant.rows() == kWgmmaRows)
+      return model.lone_step + (model.lone_step_per_token + model.lone_scaling_per_token * scaling) * variant.tile_m;
+    return slower(model.turned_step * parts,
+                  (model.turned_step_per_column + model.turned_scaling_per_column * scaling) * width +
+                      (variant.takes_turns() ? model.turned_per_part * parts : model.turned_series));
+  }
+
+  /// `wide` and `turned`.
+  double tiled() const {
+    const double width = variant.tile_n * variant.tile_m / 128.0,
+                 busy = std::min(1.0, all_tiles / tiles / multiprocessors);
+    const double math = multiplying() * (1 + model.power_slowdown * busy);
+    const double latency = model.load_latency + (items.down * items.across > 1 ? model.pair_latency : 0);
+    const double zero_rows = items.across > 1 && problem.m > variant.tile_m && !problem.segmented()
+                                 ? round_up(problem.m, variant.tile_m) - problem.m
+                                 : 0;
+    const double loads = slower(
+        std::max(straddling(), model.tiled_load_per_row * (variant.tile_n + token_rows)) + model.zero_row * zero_rows,
+        steps > config.stages || tiles > 1 ? latency / (config.stages - 1) : 0);
+    const bool one_row_of_tiles = items.along_m * items.down == 1;
+    const double rows_from_l2 =
+        variant.tile_n * lines_of(problem.weights[0].b) * (items.down > 1 ? model.shared_weights_cost : 1) +
+        token_rows * lines_of(problem.a) * (one_row_of_tiles ? model.common_tokens_cost : model.tokens_cost) *
+            (items.across > 2   ? model.tokens_by_four_cost
+             : items.across > 1 ? model.shared_tokens_cost
+                                : 1);
+    // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
+    const double crowding = items.cluster > 1 && busy > 0.5 ? busy + (1 - busy) * model.crowding : busy;
+    const double from_l2 = model.l2_per_row * rows_from_l2 * crowding;
+    const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
+    const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
+                                           : model.turned_tile + model.turned_tile_per_column * width);
+    const double finish = finishing() * width * (variant.wide() ? 1 : model.turned_finish_cost);
+    const double work = tiles * steps * step + (tiles - 1) * (between + finish);
+
+    const double start = variant.wide()                 ? model.wide_start
+                         : variant.rows() == kWgmmaRows ? model.lone_start
+                                                        : model.turned_start;
+    const double drain =
+        (variant.wide() ? model.drain_per_column : model.turned_drain_per_column) * width * tokens / variant.tile_m;
+    double time = start + slower(work, memory() * (tiles > 1 ? 1 : model.one_wave_memory_cost)) + drain +
+                  finish * model.last_finish_cost + model.tiled_per_block * config.blocks -
+                  head_start(1, model.tiled_head_start, model.tiled_whole_head_start);
+    if (tokens <= kWarpRows && variant.wide()) time += model.few_tokens;
     if (config.splits > 1)
       time += model.split_start + model.split_per_column * width * std::log2(config.splits);
     else if (items.cluster > 1)
-      time += model.pair_start;
+      time += items.cluster > 2 ? model.square_start : model.pair_start;
     return time;
   }
 
@@ -113,10 +166,7 @@ struct Launch {
     const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
     const double fill =
         config.blocks / (multiprocessors * (1 - kClusterWaste * (items.cluster > 2 ? items.cluster + 4 : 0)));
-    constexpr int kGpcMultiprocessors = 16;
-    const bool overflows = resident == 1 && items.cluster > 2 &&
-                           config.blocks > multiprocessors / kGpcMultiprocessors *
-                                               round_up(kGpcMultiprocessors + 1 - items.cluster, items.cluster);
+    const bool overflows = resident == 1 && config.blocks > items.cluster * clusters_that_fit(device, items.cluster);
     double together = std::ceil(fill);  // on the busiest multiprocessor
     if (together < resident) together += model.doubling_up * std::pow(fill / together, 4);
 
@@ -127,7 +177,8 @@ struct Launch {
                                std::max(straddling(), model.load_per_row * (config.tile_n + token_rows)));
     const double from_l2 =
         all_tiles * steps * (model.l2_weight_cost * config.tile_n + token_rows) * kRowBytes / model.l2_mb_per_us / 1e6;
-    const double epilogue = model.skinny_tile + model.skinny_tile_per_token * tokens;
+    const double epilogue =
+        model.skinny_tile + model.skinny_tile_per_token * tokens * (1 + model.skinny_finish_cost * finishing());
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + model.epilogue_not_hidden * epilogue));
 
@@ -135,7 +186,7 @@ struct Launch {
                   slower(busiest, slower(memory() * model.skinny_memory_cost, from_l2) *
                                       (1 + model.unevenness * (together * tiles * multiprocessors / all_tiles - 1))) *
                       (fill > resident || overflows ? 1 + kSecondWave : 1);
-    if (resident == 1) time += model.lone_start;
+    if (resident == 1) time += model.skinny_lone_start;
     if (items.cluster > 1) time += model.exchange + model.exchange_per_token * tokens * warpgroups * together;
     if (config.blocks > 2 * multiprocessors && fill <= resident)
       time -= model.stagger_gain * -std::expm1(-steps / model.stagger_steps);
@@ -155,6 +206,7 @@ struct Launch {
   const Variant& variant;
   const Problem& problem;
   const Config& config;
+  const DeviceInfo& device;
   Items items;
   double multiprocessors;
   double steps;  // for each tile
@@ -168,7 +220,7 @@ struct Launch {
 double estimate_microseconds(const Variant& variant, const Problem& problem, const DeviceInfo& device,
                              const Config& config, const CostModel& model) {
   const Launch launch(variant, problem, device, config, model);
-  return (variant.skinny() ? launch.skinny() : launch.wide()) + launch.second_pass();
+  return (variant.skinny() ? launch.skinny() : launch.tiled()) + launch.second_pass();
 }
 
 }  // namespace gemm8::detail::hopper

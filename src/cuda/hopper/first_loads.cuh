@@ -19,7 +19,10 @@ template <class V>
 class FirstLoad {
  public:
   __device__ FirstLoad(const Block& block, int index)
-      : block_(block), box_(block.params.first_boxes[block.rank % 2][index]), weights_(index >= 2), down_(blockIdx.y) {
+      : block_(block),
+        box_(block.params.first_boxes[block.rank % kMostSharers][index]),
+        weights_(index >= 2),
+        down_(blockIdx.y) {
     const int entry = block.params.first_loads.entry.divide(down_),
               across = block.params.first_loads.band.divide(down_);
     start_ = {box_.col,
@@ -28,14 +31,12 @@ class FirstLoad {
               entry * box_.batch_step};
   }
 
-  /// Sends every `stride`th of the first steps to L2, so that memory is busy while the previous kernel ends. L2 is
-  /// coherent, so this needs no promise. The first row of tiles does it for all.
-  __device__ __forceinline__ void prefetch(int first, int stride) const {
-    const FirstLoads& first_loads = block_.params.first_loads;
-    const bool prefetches = block_.first_stages > 0 && box_.present && down_ == 0;
-    const int end = prefetches ? min(first_loads.prefetch_end, steps().count) : 0;
+  /// Sends every other step from `first` up to `end` to L2, so that memory is busy while the previous kernel ends. L2
+  /// is coherent, so this needs no promise. The first row of tiles does it for all.
+  __device__ __forceinline__ void prefetch(int first, int end) const {
+    if (block_.first_stages == 0 || !box_.present || down_ > 0) return;
 #pragma unroll 1
-    for (int step = first_loads.prefetch_begin + first; step < end; step += stride)
+    for (int step = first; step < min(end, steps().count); step += 2)
       if (ptx::elect_one()) ptx::prefetch_box(block_.params.maps[box_.map], at(step, start_));
   }
 
@@ -54,8 +55,8 @@ class FirstLoad {
       const SharedAddress to = block_.stage(step) + box_.offset, full = block_.stage_ring().full(step);
       if (!ptx::elect_one()) continue;
       if (bytes) ptx::arrive_expecting(full, bytes);
-      if (!V::variant().skinny() && box_.multicast)
-        ptx::load_box_to_pair(to, map, at(step, start), full, policy);
+      if (!V::variant().skinny() && box_.receivers)
+        ptx::multicast_box(to, map, at(step, start), full, box_.receivers, policy);
       else
         ptx::load_box(to, map, at(step, start), full, policy);
     }

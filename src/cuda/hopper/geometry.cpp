@@ -7,7 +7,6 @@
 namespace gemm8::detail::hopper {
 namespace {
 
-constexpr int kSwizzleRows = 8;  // a box starts on a multiple of these
 constexpr int kBarrierPairBytes = 16;
 constexpr int kFirstBarrierBytes =
     round_up(8 * (kExchangeBarriers + 1), 16);  // the exchange's, and a word that nothing reads
@@ -20,11 +19,24 @@ bool may_share_scales(const Problem& problem, const Config& config) {
          columns * kMaxSplits >= kGroup && kGroup % columns == 0;
 }
 
+Shortcut shortcut_for(const Variant& variant, const Problem& problem, const Output& output) {
+  if (!output.aligned || problem.out_before_bias.present || problem.amax.present || problem.out_group_scales.present ||
+      problem.activation.clamped)
+    return Shortcut::none;
+  const bool activated = problem.activation != Nonlinearity{} || problem.round_before_bias;
+  const bool usual = problem.out.dtype == variant.usual_output() && !output.scaled;
+  if (problem.addend.present) return usual && !activated && output.holds_addend ? Shortcut::residual : Shortcut::none;
+  if (problem.gated()) return usual ? Shortcut::gated : Shortcut::none;
+  if (problem.out.dtype == DType::e4m3) return Shortcut::activated_to_e4m3;
+  return !usual ? Shortcut::none : activated ? Shortcut::activated : Shortcut::plain;
+}
+
 }  // namespace
 
 Items::Items(const Variant& variant, const Problem& problem, const Config& config)
-    : down(config.share == Share::weights ? 2 : 1),
-      across(config.share == Share::tokens   ? 2
+    : down(config.share == Share::weights || config.share == Share::both ? 2 : 1),
+      across(config.share == Share::tokens || config.share == Share::both ? 2
+             : config.share == Share::tokens_by_four                      ? 4
              : config.share == Share::scales ? kGroup * problem.projections() / config.tile_n
                                              : 1),
       along_m(problem.segmented() ? cuda::most_row_tiles(problem, variant.tile_m)
@@ -34,7 +46,8 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
       cluster(down * across * config.splits) {}
 
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config) {
-  return variant.skinny() ? config.share == Share::scales : variant.tile_n / problem.projections() % kGroup == 0;
+  return variant.skinny() ? config.share == Share::scales
+                          : variant.wide() && variant.tile_n / problem.projections() % kGroup == 0;
 }
 
 Output describe_output(const Variant& variant, const Problem& problem, const Config& config) {
@@ -50,15 +63,14 @@ Output describe_output(const Variant& variant, const Problem& problem, const Con
   Output output{};
   output.aligned = has_aligned_rows(out);
   output.scaled = problem.out_scale.present || problem.out_scale.value != 1;
-  output.plain = output.aligned && !output.scaled && out.dtype == variant.usual_output() &&
-                 problem.activation == Nonlinearity{} && !problem.stops_before_bias() && !addend.present &&
-                 !problem.amax.present;
   output.element_bytes = size;
+  output.box_rows = variant.wide() ? kWarpRows : variant.tile_m;
   output.box_columns = kRowBytes / size;
   output.whole_boxes = row_bytes / kRowBytes;
   output.reuses_slots = row_bytes > kOutboxSlots * kRowBytes;
   output.holds_addend = !variant.skinny() && addend.present && addend.dtype == out.dtype && has_aligned_rows(addend) &&
                         (problem.m == 1 || addend.row_stride >= problem.n) && !output.reuses_slots;
+  output.shortcut = shortcut_for(variant, problem, output);
   return output;
 }
 
@@ -74,7 +86,7 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .longer_splits = steps % config.splits,
           .down = items.down,
           .across = items.across,
-          .share = config.share,
+          .sharers = config.share == Share::scales ? 1 : items.down + items.across - 1,
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
           .rows = problem.m,
           .items_across = items.along_n,
@@ -91,8 +103,11 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   const int token_scales = 4 * variant.tile_m, weight_vector = 4 * config.tile_n;
   take(sizeof(TileHeader));
   if (!variant.scales_steps()) layout.token_scales = take(token_scales), layout.weight_scales = take(weight_vector);
-  if (problem.biased()) layout.bias = take(weight_vector);
-  if (!variant.skinny() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
+  // Shortcuts add a bias without asking, but for the plain one of `wide` and `skinny`.
+  const Output output = describe_output(variant, problem, config);
+  const bool takes_shortcut = output.shortcut > Shortcut::plain || (output.plain() && problem.segmented());
+  if (problem.biased() || variant.turned() || (variant.wide() && takes_shortcut)) layout.bias = take(weight_vector);
+  if (variant.wide() && variant.tile_n % kGroup != 0) take(4 * kChunk);  // a last chunk reads past its vectors
   layout.header_bytes = std::exchange(end, 0);
 
   layout.stages = config.stages;
@@ -114,20 +129,24 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
       layout.epilogue = take(own + received);
     layout.received = layout.epilogue + (received > 0 ? own : 0);
     if (config.share == Share::scales) layout.maxima = take(items.across * token_scales);
+  } else if (variant.turned()) {
+    layout.outbox_pitch = variant.tile_m * kRowBytes;
+    const int bytes = output.whole_boxes * layout.outbox_pitch;
+    layout.outboxes_in_stages = one_tile_each && bytes <= end && !output.holds_addend;
+    layout.epilogue = layout.outboxes_in_stages ? 0 : take(bytes);
   } else {
     const int warps = variant.consumer_threads() / 32;
     layout.received = take(ceil_div(warps, config.splits) * (config.splits - 1) * kWarpRows * 4 * variant.tile_n);
-    const Output output = describe_output(variant, problem, config);
     // The epilogue writes whole chunks, and parks one in two more slots until its group's amax is known.
     const int columns = round_up(config.tile_n / problem.projections(), std::min(variant.tile_n, kChunk));
     const bool parks = problem.out_group_scales.present && holds_whole_groups(variant, problem, config);
     const int boxes = std::min(ceil_div(columns, output.box_columns), kOutboxSlots) + (parks ? 2 : 0);
     layout.outboxes_in_stages = one_tile_each && layout.stages >= boxes && !output.holds_addend;
-    layout.outbox_pitch = layout.outboxes_in_stages ? layout.stage_bytes : warps * kOutboxBytes;
+    layout.outbox_pitch = layout.outboxes_in_stages ? layout.stage_bytes : variant.tile_m * kRowBytes;
     layout.epilogue = layout.outboxes_in_stages ? layout.tokens_in_stage : take(boxes * layout.outbox_pitch);
   }
   if (variant.scales_steps()) {
-    layout.step_scales_bytes = round_up(token_scales + 4 * variant.tile_n / variant.scale_granule(), 8);
+    layout.step_scales_bytes = round_up(4 * (variant.row_scales() + variant.column_scales()), 8);
     layout.step_scales = take(layout.stages * layout.step_scales_bytes);
   }
   // A second header lets a short tile's reads overlap the tile before, where there is room.
@@ -152,16 +171,17 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   const auto within = [](std::int64_t value, std::int64_t low, std::int64_t high) {
     return low <= value && value <= high;
   };
-  const bool tile_fits = variant.skinny() ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
-                                                (config.share == Share::nothing || may_share_scales(problem, config)) &&
-                                                config.tile_n % (kSwizzleRows * problem.projections()) == 0
-                                          : config.tile_n == variant.tile_n &&
-                                                config.share <= (config.splits > 1 ? Share::nothing : Share::tokens);
+  const bool tile_fits = variant.skinny()
+                             ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
+                                   (config.share == Share::nothing || may_share_scales(problem, config)) &&
+                                   config.tile_n % (kSwizzleRows * problem.projections()) == 0
+                             : config.tile_n == variant.tile_n && config.share != Share::scales &&
+                                   (config.splits == 1 || (variant.wide() && config.share == Share::nothing));
   if (!tile_fits || !within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))) return false;
-  if (variant.row_major && config.tile_n % (config.share == Share::weights ? 2 * kStrip : kStrip) != 0) return false;
-  // A list of row tiles is walked in its order, and its neighbours may be in different groups.
-  if (problem.segmented() && (config.band != 1 || config.share == Share::weights)) return false;
   const Items items(variant, problem, config);
+  if (variant.row_major && config.tile_n % (items.down > 1 ? 2 * kStrip : kStrip) != 0) return false;
+  // A list of row tiles is walked in its order, and its neighbours may be in different segments.
+  if (problem.segmented() && (config.band != 1 || items.down > 1)) return false;
   const int clusters = config.blocks / items.cluster;
   return items.count <= INT32_MAX && config.blocks <= problem.max_blocks && config.blocks % items.cluster == 0 &&
          within(clusters, (variant.skinny() ? items.cluster : config.splits) > 1 ? items.count : 1,
@@ -169,6 +189,13 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
          within(config.stages, 2, kMaxStages) &&
          make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;
+}
+
+int clusters_that_fit(const DeviceInfo& device, int size) {
+  constexpr int kGpc = 16;
+  if (size <= 2) return device.multiprocessors / size;
+  const int gpcs = std::max(device.multiprocessors / kGpc, 1);
+  return (gpcs - 1) * (kGpc / size) + kGpc / 2 / size;
 }
 
 bool within_tma_limits(const Matrix& matrix, const Batch& batch) {

@@ -7,7 +7,8 @@
 namespace gemm8::detail::hopper {
 
 constexpr int kSharedBytesLimit = 227 * 1024;
-constexpr int kMaxSplits = 8;  // the largest cluster that every Hopper allows
+constexpr int kSwizzleRows = 8;  // a box starts on a multiple of these
+constexpr int kMaxSplits = 8;    // the largest cluster that every Hopper allows
 constexpr int kMaxClusters = 65535, kMaxStages = 32;
 
 /// Counted in 64 bits, since a problem may have more items than a `Schedule` can hold.
@@ -30,6 +31,10 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
 /// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.
 int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget);
 bool is_legal(const Variant& variant, const Problem& problem, const Config& config);
+
+/// Of blocks that each take a whole multiprocessor. A cluster must lie within one GPC. An H100's have 16 or 18
+/// multiprocessors, but for one of 8 and some pairs that stand alone, so clusters of 4 reach only 120 of its 132.
+int clusters_that_fit(const DeviceInfo& device, int size);
 
 /// Whether a tensor map can describe the matrix. It needs a contiguous last axis and 16-byte alignment too.
 bool within_tma_limits(const Matrix& matrix, const Batch& batch);

@@ -1,50 +1,59 @@
-// The Hopper kernel: one or two consumer warpgroups, then a producer warpgroup. `wide` and `skinny` differ in which
-// operand takes wgmma's rows, and so in their epilogue.
+// The Hopper kernel: one or two consumer warpgroups, then a producer warpgroup. The families differ in which
+// operand takes wgmma's rows, and in their epilogue.
 #pragma once
 
 #include "cuda/hopper/main_loop.cuh"
 #include "cuda/hopper/producers.cuh"
 #include "cuda/hopper/skinny_epilogue.cuh"
 #include "cuda/hopper/table.h"
+#include "cuda/hopper/turned_epilogue.cuh"
 #include "cuda/hopper/wide_epilogue.cuh"
 
 namespace gemm8::detail::hopper {
 
 /// A warp initialises barriers one after another, even if its lanes ask together, so the consumer warps share them out.
 /// A stage is full once both loaders have announced their bytes, those have landed, and any scales have: a lane each.
-/// It is empty once every consumer warp has freed it, in both blocks of a pair.
+/// It is empty once every consumer warp has freed it, in every block to which this one multicasts.
 template <class V>
 __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   constexpr Variant kVariant = V::variant();
   constexpr int kWarps = kVariant.consumer_threads() / 32;
   if (!ptx::elect_one()) return;
-  block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * (block.paired() ? 2 : 1));
+  block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * block.sharers());
   block.header_ring().init(kWarps - 1 - warp, kWarps, 2 * 32, kVariant.consumer_threads());
   if (block.exchanges() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
     ptx::init_barrier(block.exchange_barrier(warp), 1);
   ptx::publish_barriers();
 }
 
-/// Parameters start cold in the constant cache, and each role would miss on them one after another. So the consumer
-/// warps, which have nothing else to do yet, read a word of every line. Misses are served in turn, so this must come
-/// after the reads that the first loads need.
-template <int Warps>
-__device__ __forceinline__ int touch_parameters(const Params& params, int warp) {
-  constexpr int kLine = 64, kLines = (sizeof(Params) - sizeof(Params::maps) - sizeof(Params::first_boxes) -
-                                      sizeof(FirstLoads) - sizeof(SharedLayout) - sizeof(Schedule)) /
-                                     kLine;
-  int mixed = 0;
+/// Parameters start cold in the constant cache, and each role would miss on them one after another. So the producer
+/// warps, which have nothing else to do yet, ask for a word of each line that they will need, all at once.
+class TouchedParameters {
+ public:
+  __device__ void touch(const Params& params, int producer) {
 #pragma unroll
-  for (int line = 0; line < kLines; line += Warps)
-    mixed ^= reinterpret_cast<const int*>(params.sources)[min(line + warp, kLines - 1) * kLine / 4];
-  return mixed;
-}
+    for (int i = 0; i < kEach; ++i)
+      words_[i] = reinterpret_cast<const int*>(params.sources)[min(4 * i + producer, kLines - 1) * kLine / 4];
+  }
+  /// Waits for them. Until then the warp goes on, and does not hold up the block's first barrier.
+  __device__ void settle(SharedAddress unused) const {
+#pragma unroll
+    for (const int word : words_) ptx::keep(word, unused);
+  }
+
+ private:
+  static constexpr int kLine = 64, kLines = (sizeof(Params::sources) + sizeof(Output) + sizeof(Terms)) / kLine + 3;
+  static constexpr int kEach = ceil_div(kLines, 4);
+  int words_[kEach]{};
+};
 
 template <class V>
 __device__ __forceinline__ void consume(const Block& block) {
   constexpr bool kSkinny = V::variant().skinny(), kOpens = MainLoop<V>::kOpens;
   MainLoop<V> main_loop(block);
-  std::conditional_t<kSkinny, SkinnyEpilogue<V>, WideEpilogue<V>> epilogue(block);
+  std::conditional_t<kSkinny, SkinnyEpilogue<V>,
+                     std::conditional_t<V::variant().wide(), WideEpilogue<V>, TurnedEpilogue<V>>>
+      epilogue(block);
   Ring headers = block.header_ring();
   typename MainLoop<V>::Accumulators total;
   ptx::wait_for_previous_kernel();
@@ -83,13 +92,15 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   Block block(params);
   const FirstLoad<V> first_load(block, produces ? 2 + warp % 2 : warp % 4);
   if (params.first_loads.releases_at_once) ptx::let_next_kernel_start();
-  if (produces)
-    first_load.prefetch(warp % 4 / 2, 2);
-  else
+  TouchedParameters touched;
+  if (produces) {
+    first_load.prefetch(warp % 4 / 2, params.first_loads.prefetch_steps);
+    touched.touch(params, threadIdx.x / 32 % 4);
+  } else {
     init_barriers<V>(block, warp);
+  }
   __syncthreads();
   if (!kVariant.skinny() && block.exchanges()) ptx::cluster_arrive(), ptx::cluster_wait();
-  const int touched = produces ? 0 : touch_parameters<kConsumerWarps>(params, warp);
   if (!produces) first_load.load(warp / 4, kConsumerWarps / 4);
   if (params.schedule.row_tiles.start) {
     ptx::wait_for_previous_kernel();
@@ -99,6 +110,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   }
 
   if (produces) {
+    touched.settle(block.exchange_barrier(kExchangeBarriers));
     ptx::shrink_registers<kProducerRegisters>();
     const bool exchanges = kVariant.skinny() && block.exchanges();
     // Like the consumers, producers arrive late if the exchange must wait for idle stages.
@@ -115,7 +127,6 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
       ptx::sync_first<kVariant.consumer_threads()>();
     }
     ptx::grow_registers<kConsumerRegisters>();
-    ptx::keep(touched, block.exchange_barrier(kExchangeBarriers));
     consume<V>(block);
   }
 }
@@ -129,6 +140,12 @@ Entry entry() {
 template <DType A, DType B, Sum S, int... Widths>
 void add_wide(Entries& entries) {
   (entries.push_back(entry<Compiled<Family::wide, A, B, 128, Widths, S>>()), ...);
+}
+
+/// Table rows for `turned`, one for each number of tokens.
+template <Sum S, int WeightRows, int... Tokens>
+void add_turned(Entries& entries) {
+  (entries.push_back(entry<Compiled<Family::turned, DType::e4m3, DType::e4m3, Tokens, WeightRows, S>>()), ...);
 }
 
 /// Table rows for `skinny`, one for each number of tokens.

@@ -1,6 +1,8 @@
 #include "cuda/hopper/launch.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "core/text.h"
 #include "cuda/hopper/geometry.h"
@@ -42,41 +44,58 @@ void encode_map(Params& params, MapIndex map, const Matrix& matrix, Extent whole
   if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
 }
 
-void describe_tokens(Params& params, const Variant& variant, const Config& config) {
+/// Gives each rank its box, for an operand that several blocks load in `pieces`. Ranks that differ only in `bits` share
+/// it.
+void share_out(Source& source, const std::array<Box, kMostSharers>& pieces, unsigned bits) {
+  for (unsigned rank = 0; rank < kMostSharers; ++rank) {
+    Box& box = source.box[rank] = pieces[(rank & bits) >> std::countr_zero(bits)];
+    for (unsigned other = 0; other < kMostSharers; ++other)
+      box.receivers |= ((rank ^ other) & ~bits) == 0 ? 1 << other : 0;
+  }
+  source.multicast = true;
+  source.boxes = 1;
+}
+
+void describe_tokens(Params& params, const Variant& variant) {
   const Problem& problem = params.problem;
+  const Schedule& schedule = params.schedule;
   Source& source = params.sources[0];
-  source.multicast = config.share == Share::tokens;
-  source.boxes = source.multicast || variant.widens() ? 2 : 1;
+  const int pieces = schedule.sharers > 1 ? schedule.across : 1;
   // TMA is slow to fill rows past the edge with zeros, and there is no need: whatever those rows hold reaches only
   // sums that are never stored. So a ragged last tile gets a smaller box.
-  const Extent box{source.multicast ? variant.tile_m / 2 : std::min(variant.tile_m, problem.m),
+  const int rows = std::min(variant.tile_m, problem.m);
+  const Extent box{pieces > 1 ? round_up(ceil_div(rows, pieces), kSwizzleRows) : rows,
                    format_of(variant.a).elements_in(kRowBytes)};
-  source.bytes = source.boxes * box.rows * kRowBytes;
-  Box &first = source.box[0], &second = source.box[1];
-
-  first.offset = params.shared.tokens_in_stage;
-  first.map = kTokenMap;
+  source.boxes = variant.widens() ? 2 : 1;
+  source.bytes = source.boxes * pieces * box.rows * kRowBytes;
   encode_map(params, kTokenMap, problem.a, {problem.m, problem.k}, box);
+  const auto box_at = [&](int row, int col, int stage_row) {
+    return Box{static_cast<std::int16_t>(row), static_cast<std::int16_t>(col),
+               static_cast<std::uint16_t>(params.shared.tokens_in_stage + stage_row * kRowBytes), kTokenMap, 0};
+  };
   params.last_tile_row = INT32_MAX;
-  if (const int rest = problem.m % variant.tile_m;
-      rest > 0 && problem.m > variant.tile_m && !source.multicast && !problem.segmented()) {
+  if (pieces > 1) {
+    std::array<Box, kMostSharers> boxes{};
+    for (int i = 0; i < pieces; ++i) {
+      const int row = std::min(i * box.rows, round_up(rows, kSwizzleRows) - box.rows);  // the last ones may overlap
+      boxes[i] = box_at(row, 0, row);
+    }
+    return share_out(source, boxes, (pieces - 1) * schedule.down);
+  }
+  source.box[0] = box_at(0, 0, 0);
+  source.box[1] = box_at(0, box.cols, variant.tile_m);
+  if (const int rest = problem.m % variant.tile_m; rest > 0 && problem.m > variant.tile_m && !problem.segmented()) {
     params.last_tile_row = problem.m - rest;
     params.last_tile_bytes = source.boxes * rest * kRowBytes;
     encode_map(params, kLastTokenMap, problem.a, {problem.m, problem.k}, {rest, box.cols});
   }
-  second = first;
-  second.offset += (source.multicast ? box.rows : variant.tile_m) * kRowBytes;
-  if (source.multicast)
-    second.row = box.rows;
-  else
-    second.col = box.cols;
 }
 
 void describe_weights(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
   Source& source = params.sources[1];
-  source.multicast = config.share == Share::weights;
-  source.boxes = source.multicast || problem.gated() ? 2 : 1;
+  const bool multicast = params.schedule.down > 1;
+  source.boxes = multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
   source.read_once = problem.segmented() ? 3 * (problem.m / problem.batch.count) <= 2 * variant.tile_m
                                          : Items(variant, problem, config).along_m == 1 &&
@@ -92,8 +111,9 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   source.constant = problem.constant_b;
   source.box[0].map = kWeightMap;
   source.box[1].map = problem.gated() ? kUpMap : kWeightMap;
-  source.box[1].row = problem.gated() ? 0 : box.rows;
+  source.box[1].row = static_cast<std::int16_t>(problem.gated() ? 0 : box.rows);
   source.box[1].offset = box.rows * kRowBytes;
+  if (multicast) share_out(source, {source.box[0], source.box[1]}, 1);
 }
 
 int steps_in(const Params& params, float share) {
@@ -113,17 +133,19 @@ FirstBox first_box(const Params& params, bool weights, int index, int rank) {
   const Source& source = params.sources[weights];
   const Box& box = source.box[source.multicast ? rank : index];
   const int tile = weights ? schedule.tile_n : schedule.tile_m, tiles = weights ? schedule.across : schedule.down;
-  return {.row = box.row,
+  const int place = weights ? rank / schedule.down : rank % schedule.down;
+  const bool multicasts = schedule.sharers > 1;  // otherwise the cluster may have more ranks than there are boxes
+  return {.row = box.row + (multicasts && tiles > 1 ? place * tile : 0),
           .row_per_down = weights ? 0 : tiles * tile,
           .row_per_across = weights ? tiles * tile : 0,
-          .row_per_rank = tiles > 1 ? tile : 0,
+          .row_per_rank = !multicasts && tiles > 1 ? tile : 0,
           .col = box.col,
           .batch_step = params.batch_steps[box.map][0],
           .offset = box.offset,
           .bytes = index == 0 ? source.bytes : 0,
           .map = box.map,
-          .present = index < (source.multicast ? 1 : source.boxes),
-          .multicast = source.multicast,
+          .receivers = box.receivers,
+          .present = index < source.boxes,
           .read_once = source.read_once,
           .constant = source.constant,
           .last_tile_row = weights ? INT32_MAX : params.last_tile_row};
@@ -142,14 +164,39 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
 
   constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
   const int most = std::min(params.shared.stages, params.schedule.steps_each);
-  first_loads.stages = variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst, variant.tile_n));
+  first_loads.stages =
+      variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
   first_loads.paces = first_loads.stages < most;
-  // Promised weights go straight to the stages, and the prefetch takes the steps after those.
-  first_loads.prefetch_begin = problem.constant_b ? params.shared.stages : 0;
-  first_loads.prefetch_end =
-      first_loads.prefetch_begin + (problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch));
-  for (int rank = 0; rank < 2; ++rank)
+  first_loads.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch);
+  for (int rank = 0; rank < kMostSharers; ++rank)
     for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
+}
+
+void describe_terms(Params& params) {
+  const Problem& problem = params.problem;
+  Terms& terms = params.terms;
+  const auto place = [&](int term, const Matrix& matrix) {
+    terms.places[term] = reinterpret_cast<const char*>(&matrix) - reinterpret_cast<const char*>(&problem);
+  };
+  const auto add_scale = [&](int term, const ScaleGrid& scale) {
+    place(term, scale);
+    terms.vectors[term] = {
+        scale.present ? scale.data : nullptr,       4 * scale.row_stride, 4 * scale.col_stride, scale.first_row,
+        static_cast<std::uint8_t>(scale.row_shift), scale.dtype,          scale.value};
+  };
+  add_scale(kTokenScales, problem.scale_a);
+  for (int side = 0; side < 2; ++side) {
+    const Matrix& bias = problem.weights[side].bias;
+    add_scale(kWeightScales + side, problem.weights[side].scale);
+    place(kBiases + side, bias);
+    Vector& vector = terms.vectors[kBiases + side];
+    vector.data = bias.present ? bias.data : nullptr;
+    vector.row_pitch = bias.col_stride * size_of(bias.dtype);
+    vector.dtype = bias.dtype;
+  }
+  place(kOut, problem.out), place(kAddend, problem.addend);
+  terms.destination = Destination(problem, 0, problem.out_scale.value);
+  terms.out_scale = problem.out_scale.present ? reinterpret_cast<const float*>(problem.out_scale.data) : nullptr;
 }
 
 void describe_stores(Params& params, const Variant& variant, const Config& config) {
@@ -160,12 +207,12 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
   };
   Output& output = params.output = describe_output(variant, problem, config);
   output.aligned &= starts_aligned(problem.out);
-  output.plain &= output.aligned;
   output.holds_addend &= starts_aligned(problem.addend);
+  if (!output.aligned || (problem.addend.present && !output.holds_addend)) output.shortcut = Shortcut::none;
   if (variant.skinny()) return;
 
-  const Extent whole{problem.m, problem.n}, box{kWarpRows, output.box_columns};
-  const int rest = output.plain ? schedule.tile_n % output.box_columns : 0;
+  const Extent whole{problem.m, problem.n}, box{output.box_rows, output.box_columns};
+  const int rest = output.plain() ? schedule.tile_n % output.box_columns : 0;
   if (output.aligned) encode_map(params, kOutMap, problem.out, whole, box);
   if (rest) encode_map(params, kNarrowOutMap, problem.out, whole, {.rows = kWarpRows, .cols = rest, .swizzled = false});
   if (output.holds_addend) encode_map(params, kAddendMap, problem.addend, whole, box);
@@ -176,6 +223,8 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
   const bool has_time = schedule.steps_each >= (schedule.items > 2 * schedule.clusters ? 4 : 8);
   if (output.holds_addend)
     output.stores_in_flight = ceil_div(48, schedule.steps_each);
+  else if (variant.turned())
+    output.stores_in_flight = 1;
   else if (has_time && output.aligned && !output.reuses_slots)
     output.stores_in_flight = ceil_div(16, schedule.steps_each);
   output.addend_pause_ns = std::min(std::max(schedule.steps_each - 8, 0), 32) * variant.tile_n / 16;
@@ -201,9 +250,10 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.fills_step_scales = !problem.scale_a.present || !problem.weights[0].scale.present ||
                              (problem.gated() && !problem.weights[1].scale.present);
   describe_release(params);
-  describe_tokens(params, variant, config);
+  describe_tokens(params, variant);
   describe_weights(params, variant, config);
   describe_first_loads(params, variant, config);
+  describe_terms(params);
   describe_stores(params, variant, config);
   params.schedule.row_tiles = cuda::list_row_tiles(problem, variant.tile_m, context);
   const int cluster = config.blocks / params.schedule.clusters;
@@ -212,7 +262,7 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
                        .threads = variant.threads(),
                        .shared_bytes = params.shared.bytes,
                        .clustered = cluster > 1,
-                       .may_start_early = problem.overlap >= 0},
+                       .may_start_early = params.problem.overlap >= 0},
                       &params, context);
 }
 

@@ -1,7 +1,10 @@
-// The producer of what each tile's epilogue needs.
+// The producer of what each tile's epilogue needs. A short product ends some 4000 cycles after it starts, and one warp
+// takes about ten cycles for an instruction that it has not fetched before. So this code is kept short, and the host
+// works out all that it can.
 #pragma once
 
 #include "cuda/hopper/outboxes.cuh"
+#include "cuda/hopper/vectors.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
 namespace gemm8::detail::hopper {
@@ -11,43 +14,51 @@ struct Span {
   int first, count, last;
 };
 
-__device__ __forceinline__ void copy_scales(SharedAddress to, const ScaleGrid& scale, const Batch& batch,
-                                            int batch_index, Span rows) {
-  if (!scale.present) {
-    for (int i = lane_index(); i < rows.count; i += 32) ptx::shared_pointer<float>(to)[i] = scale.value;
-    return;
-  }
-  const float* entry = scale.entry(batch, batch_index);
-#pragma unroll 4
-  for (int i = lane_index(); i < rows.count; i += 32)
-    ptx::copy_word_async(to + 4 * i, entry + scale.row_offset(min(rows.first + i, rows.last)));
+/// Calls `body(i, index)` for the `i`th of this lane's entries, which is the span's `index`th. `Most` bounds its count.
+template <int Most, class Body>
+__device__ __forceinline__ void for_each_entry(Span span, Body&& body) {
+#pragma unroll
+  for (int i = 0; i < ceil_div(Most, 32); ++i)
+    if (const int index = 32 * i + lane_index(); index < span.count) body(i, index);
 }
 
-/// Up to 128 columns, whose loads are in flight together.
-__device__ __forceinline__ void copy_bias(SharedAddress to, const Matrix& bias, const Batch& batch, int batch_index,
-                                          Span cols) {
-  constexpr int kEach = 4;
-  float values[kEach]{};
-  if (bias.present)
+template <int Most>
+__device__ __forceinline__ void copy_scales(SharedAddress to, const Vector& scale, std::int64_t entry, Span rows) {
+  if (scale.data)
+    for_each_entry<Most>(rows, [&](int, int index) {
+      ptx::copy_word_async(to + 4 * index, address_in(scale, entry, min(rows.first + index, rows.last)));
+    });
+  else
+    for_each_entry<Most>(rows, [&](int, int index) { ptx::shared_pointer<float>(to)[index] = scale.value; });
+}
+
+/// An absent bias is -0, which changes no sum, not even the sign of a zero.
+template <int Most>
+__device__ __forceinline__ void copy_bias(SharedAddress to, const Vector& bias, std::int64_t entry, Span cols) {
+  float values[ceil_div(Most, 32)];
+#pragma unroll
+  for (float& value : values) value = -0.F;
+  if (bias.data)
     with_unquantized_type(bias.dtype, [&](auto type) {
       constexpr DType kType = decltype(type)::value;
-      const auto* entry = reinterpret_cast<const Bits<kType>*>(bias.address(batch, batch_index));
-#pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        values[i] = decode<kType>(entry[min(cols.first + 32 * i + lane_index(), cols.last) * bias.col_stride]);
+#pragma unroll  // with no branch between them, the loads are in flight together
+      for (int i = 0; i < ceil_div(Most, 32); ++i) {
+        const char* from = bias.data + entry + min(cols.first + 32 * i + lane_index(), cols.last) * bias.row_pitch;
+        values[i] = decode<kType>(*reinterpret_cast<const Bits<kType>*>(from));
+      }
     });
-#pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    if (32 * i + lane_index() < cols.count) ptx::shared_pointer<float>(to)[32 * i + lane_index()] = values[i];
+  for_each_entry<Most>(cols, [&](int i, int index) { ptx::shared_pointer<float>(to)[index] = values[i]; });
 }
 
-__device__ __forceinline__ void prefetch_addend(const Params& params, const Tile& tile) {
-  const Problem& problem = params.problem;
-  if (problem.addend.col_stride != 1) return;
-  const int bytes = min(params.schedule.tile_n, problem.n - tile.col) * size_of(problem.addend.dtype);
+/// For an addend that the consumers read from global memory themselves.
+__device__ __forceinline__ void prefetch_addend(const Params& params, const Tile& tile, const char* addend) {
+  const Destination& destination = params.terms.destination;
+  const int size = size_of(destination.addend_dtype);
+  const int bytes =
+      destination.addend_col_stride == 1 ? min(params.schedule.tile_n, params.problem.n - tile.col) * size : 0;
 #pragma unroll 1
   for (int row = tile.row + lane_index(); row < min(tile.row + params.schedule.tile_m, tile.end); row += 32) {
-    const char* start = problem.addend.address(problem.batch, tile.batch, row, tile.col);
+    const char* start = addend + (row * destination.addend_row_stride + tile.col) * size;
 #pragma unroll 1
     for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_to_l2(start + byte);
   }
@@ -56,66 +67,78 @@ __device__ __forceinline__ void prefetch_addend(const Params& params, const Tile
 /// Does the epilogue's address arithmetic and global reads while the tile's products run, and stores the tile before.
 template <class V>
 __device__ __forceinline__ void load_headers(const Block& block) {
+  constexpr Variant kVariant = V::variant();
+  constexpr bool kHasOutboxes = !kVariant.skinny(), kScales = !kVariant.scales_steps();
+  constexpr int kBiasesAtOnce = kVariant.tile_n < 128 ? kVariant.tile_n : 128;  // a producer has few registers
   const Params& params = block.params;
-  const Problem& problem = params.problem;
+  const Terms& terms = params.terms;
   const SharedLayout& shared = params.shared;
-  const int lane = lane_index();
+  const Output& output = params.output;
   Ring ring = block.header_ring();
   struct {
     Ring ring;
     ptx::Coordinates at;
     int rows;
   } previous{ring, {}, 0};  // the tile that is in the outboxes
-  constexpr bool kWide = !V::variant().skinny();
-  const Output& output = params.output;
-  if (kWide && output.aligned) ptx::prefetch_map(params.maps[kOutMap]);
-  if (kWide && (output.holds_addend || output.tma_boxes > output.whole_boxes))
+  if (kHasOutboxes && output.aligned) ptx::prefetch_map(params.maps[kOutMap]);
+  if (kHasOutboxes && (output.holds_addend || output.tma_boxes > output.whole_boxes))
     ptx::prefetch_map(params.maps[kAddendMap]);
 
   block.for_each_item([&](const WorkItem& item, auto) {
     const Tile& tile = item.tile;
-    const SharedAddress header = block.header(ring.slot());
-    // The weights' scales come from memory, and a short first tile would end before they had.
-    if (item.first && 8 * lane < params.weight_rows) {
-      const WeightRow at(params, tile, 8 * lane);
-      const Projection& weight = problem.weights[at.side];
-      if (weight.scale.present) ptx::prefetch_to_l2(weight.scale.row(problem.batch, tile.batch, at.row));
-    }
-    ptx::wait_for_previous_kernel();
+    const EntryOffsets entry(params, tile.batch);
+    const SharedAddress start = block.header(ring.slot());
+    const Span cols{tile.col, params.schedule.tile_n, params.problem.n - 1};
     ring.wait_until_empty();
-    if constexpr (!V::variant().scales_steps())
-      copy_scales(header + shared.token_scales, problem.scale_a, problem.batch, tile.batch,
-                  {tile.row, min(params.schedule.tile_m, tile.end - tile.row), tile.end - 1});
-    const Span cols{tile.col, params.schedule.tile_n, problem.n - 1};
+    ptx::wait_for_previous_kernel();
+    // The weights' vectors go first, since they come from memory and the tokens' from L2.
 #pragma unroll 1
-    for (int side = 0; side < problem.projections(); ++side) {
-      const Projection& weight = problem.weights[side];
-      const SharedAddress vectors = header + 4 * side * cols.count;
-      if constexpr (!V::variant().scales_steps())
-        copy_scales(vectors + shared.weight_scales, weight.scale, problem.batch, tile.batch, cols);
-#pragma unroll 1
-      for (int done = 0; shared.bias && done < cols.count; done += 128)
-        copy_bias(vectors + shared.bias + 4 * done, weight.bias, problem.batch, tile.batch,
-                  {cols.first + done, cols.count - done, cols.last});
-    }
+    for (int side = 0; side < params.problem.projections(); ++side)
+      if constexpr (kScales)
+        copy_scales<kVariant.tile_n>(start + shared.weight_scales + 4 * side * cols.count,
+                                     terms.vectors[kWeightScales + side], entry[kWeightScales + side], cols);
+    if constexpr (kScales)
+      copy_scales<kVariant.tile_m>(start + shared.token_scales, terms.vectors[kTokenScales], entry[kTokenScales],
+                                   {tile.row, min(kVariant.tile_m, tile.end - tile.row), tile.end - 1});
     ptx::arrive_after_copies(ring.full());
-    const int out_batch = problem.batch.offset(tile.batch, params.batch_steps[kOutMap]);
-    const int tma_rows = kWide ? tma_rows_of(params, tile) : 0;
-    if (lane == 0)
-      *ptx::shared_pointer<TileHeader>(header) = {Destination(problem, tile.batch), tile, out_batch, tma_rows};
+
+    TileHeader header{terms.destination, tile, map_batch(params, tile, kOutMap),
+                      kHasOutboxes ? tma_rows_of(params, tile) : 0};
+    header.destination.out += entry[kOut];
+    header.destination.addend += entry[kAddend];
+    if (terms.out_scale) header.destination.inverse_scale = 1 / *terms.out_scale;
+    if (lane_index() == 0) *ptx::shared_pointer<TileHeader>(start) = header;
+#pragma unroll 1
+    for (int side = 0; shared.bias && side < params.problem.projections(); ++side)
+#pragma unroll 1
+      for (int done = 0; done < cols.count; done += kBiasesAtOnce)
+        copy_bias<kBiasesAtOnce>(start + shared.bias + 4 * (side * cols.count + done), terms.vectors[kBiases + side],
+                                 entry[kBiases + side], {cols.first + done, cols.count - done, cols.last});
+
     // A full header also tells the consumers that their outboxes are free again, or hold this tile's addend.
-    if (kWide && output.stores_in_flight && !item.first) {
+    if (kHasOutboxes && output.stores_in_flight && !item.first) {
       previous.ring.wait_until_released();
       store_tile(block, previous.at, previous.rows);
     }
-    previous = {ring, {tile.col, tile.row, out_batch}, tma_rows};
-    if (kWide && output.holds_addend)
-      load_addend(block, {tile.col, tile.row, problem.batch.offset(tile.batch, params.batch_steps[kAddendMap])},
-                  min(params.schedule.tile_m, tile.end - tile.row), ring.full());
+    previous = {ring, {tile.col, tile.row, header.out_batch}, header.tma_rows};
+    if (kHasOutboxes && output.holds_addend)
+      load_addend(block, {tile.col, tile.row, map_batch(params, tile, kAddendMap)},
+                  min(kVariant.tile_m, tile.end - tile.row), ring.full());
     ptx::arrive(ring.full());
-    if (!output.holds_addend) prefetch_addend(params, tile);
+    if (terms.destination.addend && !output.holds_addend)
+      prefetch_addend(params, tile, terms.destination.addend + entry[kAddend]);
     ring.advance();
   });
+}
+
+/// Sends the first tile's weight scales to L2, so that they are there when the previous kernel ends.
+__device__ __forceinline__ void prefetch_weight_scales(const Block& block) {
+  const Params& params = block.params;
+  const Tile tile = block.first_item().tile;
+  const WeightRow at(params, tile, 8 * lane_index());
+  const Vector& scale = params.terms.vectors[kWeightScales + at.side];
+  const std::int64_t entry = EntryOffsets(params, tile.batch)[kWeightScales + at.side];
+  if (8 * lane_index() < params.weight_rows && scale.data) ptx::prefetch_to_l2(address_in(scale, entry, at.row));
 }
 
 }  // namespace gemm8::detail::hopper

@@ -22,6 +22,7 @@ struct Feed {
       : source(block.params.sources[weights]),
         last(!weights && tile.row >= block.params.last_tile_row),
         multicast(!V::variant().skinny() && source.multicast),
+        receivers(source.box[multicast ? block.rank : 0].receivers),
         both(source.boxes == 2 && !multicast),
         bytes(last ? block.params.last_tile_bytes : source.bytes),
         policy(source.read_once ? ptx::kEvictFirst : ptx::kEvictNormal),
@@ -36,7 +37,7 @@ struct Feed {
     };
     if (multicast)
       use([&](SharedAddress stage, int k, SharedAddress barrier) {
-        ptx::load_box_to_pair(stage + first.offset, first.map, first.at(k), barrier, policy);
+        ptx::multicast_box(stage + first.offset, first.map, first.at(k), barrier, receivers, policy);
       });
     else if (both)
       use([&](auto... where) { load(first, where...), load(second, where...); });
@@ -45,7 +46,9 @@ struct Feed {
   }
 
   const Source& source;
-  bool last, multicast, both;
+  bool last, multicast;
+  std::uint16_t receivers;
+  bool both;
   int bytes;
   std::uint64_t policy;
   PlacedBox first, second;
@@ -54,11 +57,11 @@ struct Feed {
   __device__ PlacedBox place(const Params& params, const Tile& tile, bool weights, int index) const {
     const Box& box = source.box[index];
     const MapIndex map = last ? kLastTokenMap : box.map;
-    return {params.maps[map],
-            {box.col, box.row + (weights ? tile.col : min(tile.row, params.last_tile_row)),
-             tile.batch ? params.problem.batch.offset(tile.batch, params.batch_steps[map]) : 0},
-            box.offset,
-            V::variant().row_major && weights};
+    return {
+        params.maps[map],
+        {box.col, box.row + (weights ? tile.col : min(tile.row, params.last_tile_row)), map_batch(params, tile, map)},
+        box.offset,
+        V::variant().row_major && weights};
   }
 };
 
@@ -99,7 +102,7 @@ __device__ __forceinline__ void load_operand(const Block& block) {
     });
   });
   // The partner's consumers arrive on this block's barriers, which must still exist when they do.
-  if (Weights && !V::variant().skinny() && block.paired())
+  if (Weights && !V::variant().skinny() && block.sharers() > 1)
     for (int i = 0; i < params.shared.stages; ++i, ring.advance()) ring.wait_until_empty();
 }
 

@@ -1,7 +1,7 @@
 // The producer of scales that vary along K.
 #pragma once
 
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/vectors.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
 namespace gemm8::detail::hopper {
@@ -11,39 +11,39 @@ template <class V>
 struct StepScales {
   static constexpr int kGranule = V::variant().scale_granule();
   static constexpr int kTokens = V::variant().tile_m, kWeights = V::variant().tile_n / kGranule;
-  static constexpr int kFirstToken = V::variant().skinny() ? kWeights : 0;
-  static constexpr int kFirstWeight = V::variant().skinny() ? 0 : kTokens;
+  static constexpr int kFirstToken = V::variant().wide() ? 0 : V::variant().row_scales();
+  static constexpr int kFirstWeight = V::variant().wide() ? V::variant().row_scales() : 0;
 };
 
 /// Scales that are numbers are written once, by the consumers.
 template <class V>
 __device__ __forceinline__ void fill_constant_step_scales(const Block& block) {
   using Scales = StepScales<V>;
-  const Problem& problem = block.params.problem;
-  const auto fill = [&](const ScaleGrid& scale, int index) {
-    if (scale.present) return;
+  const Vector* vectors = block.params.terms.vectors;
+  const auto fill = [&](const Vector& scale, int index) {
+    if (scale.data) return;
     for (int slot = 0; slot < block.params.shared.stages; ++slot)
       ptx::shared_pointer<float>(block.step_scales(slot))[index] = scale.value;
   };
-  if (threadIdx.x < Scales::kTokens) fill(problem.scale_a, Scales::kFirstToken + threadIdx.x);
+  if (threadIdx.x < Scales::kTokens) fill(vectors[kTokenScales], Scales::kFirstToken + threadIdx.x);
   if (threadIdx.x < Scales::kWeights)
-    fill(problem.weights[WeightRow(block.params, {}, threadIdx.x * Scales::kGranule).side].scale,
+    fill(vectors[kWeightScales + WeightRow(block.params, {}, threadIdx.x * Scales::kGranule).side],
          Scales::kFirstWeight + threadIdx.x);
 }
 
 /// One row's scales along K. By default there is nothing to load.
 struct ScaleStream {
   ScaleStream() = default;
-  __device__ ScaleStream(const ScaleGrid& scale, const Batch& batch, int batch_index, int row, int first_group)
-      : next(scale.row(batch, batch_index, row) + first_group * scale.col_stride),
-        stride(scale.col_stride),
-        live(scale.present) {}
+  __device__ ScaleStream(const Vector& scale, std::int64_t entry, int row, int first_group)
+      : next(address_in(scale, entry, row) + first_group * scale.group_pitch),
+        stride(scale.group_pitch),
+        live(scale.data) {}
 
   __device__ void copy(SharedAddress to) const {
     if (live) ptx::copy_word_async(to, next);
   }
 
-  const float* next = nullptr;
+  const char* next = nullptr;
   std::int64_t stride = 0;
   bool live = false;
 };
@@ -55,29 +55,32 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
   constexpr int kTokenLoads = ceil_div(Scales::kTokens, 32), kWeightLoads = ceil_div(Scales::kWeights, 32);
   constexpr int kStepsPerGroup = V::variant().steps_per_group();
   const Params& params = block.params;
-  const Problem& problem = params.problem;
+  const Vector* vectors = params.terms.vectors;
   const int lane = lane_index();
   Ring ring = block.stage_ring();
 
   block.for_each_item([&](const WorkItem& item, auto) {
     const Tile& tile = item.tile;
     const int first_group = item.steps.first / kStepsPerGroup;
+    const EntryOffsets entry(params, tile.batch);
+    const std::int64_t token_entry = entry[kTokenScales];
     ScaleStream tokens[kTokenLoads], weights[kWeightLoads];
 #pragma unroll
     for (int i = 0; i < kTokenLoads; ++i) {
       const int index = 32 * i + lane;
       if (index < Scales::kTokens && tile.row + index < tile.end)
-        tokens[i] = ScaleStream(problem.scale_a, problem.batch, tile.batch, tile.row + index, first_group);
+        tokens[i] = ScaleStream(vectors[kTokenScales], token_entry, tile.row + index, first_group);
     }
 #pragma unroll
     for (int i = 0; i < kWeightLoads; ++i) {
       const int index = (32 * i + lane) * Scales::kGranule;
       const WeightRow at(params, tile, index);
+      const std::int64_t weight_entry = entry[kWeightScales + at.side];
       if (index < params.weight_rows)
-        weights[i] = ScaleStream(problem.weights[at.side].scale, problem.batch, tile.batch, at.row, first_group);
+        weights[i] = ScaleStream(vectors[kWeightScales + at.side], weight_entry, at.row, first_group);
       if (weights[i].live) ptx::prefetch_to_l2(weights[i].next);
     }
-    const std::int64_t token_stride = problem.scale_a.col_stride;
+    const std::int64_t token_stride = vectors[kTokenScales].group_pitch;
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = item.steps.first; step < item.steps.first + item.steps.count; ring.advance()) {

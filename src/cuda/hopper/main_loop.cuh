@@ -19,15 +19,15 @@ namespace gemm8::detail::hopper {
 template <class V>
 class MainLoop {
   static constexpr Variant kVariant = V::variant();
-  static constexpr bool kSkinny = kVariant.skinny(), kScaled = kVariant.scales_steps();
-  static constexpr DType kRowType = kSkinny ? kVariant.b : kVariant.a, kColumnType = kSkinny ? kVariant.a : kVariant.b;
+  static constexpr bool kWide = kVariant.wide(), kScaled = kVariant.scales_steps();
+  static constexpr DType kRowType = kWide ? kVariant.a : kVariant.b, kColumnType = kWide ? kVariant.b : kVariant.a;
   static constexpr int kRows = kVariant.rows(), kColumns = kVariant.columns();
   static constexpr int kPartColumns = kVariant.part_columns();
   static constexpr int kGranule = kVariant.scale_granule();
   static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
 
   static constexpr ptx::Transposed kTransposed = !kVariant.row_major ? ptx::Transposed::neither
-                                                 : kSkinny           ? ptx::Transposed::rows
+                                                 : !kWide            ? ptx::Transposed::rows
                                                                      : ptx::Transposed::columns;
   // In a transposed tile, each element of K is a whole row further on.
   static constexpr int kRowsAlongK = kTransposed == ptx::Transposed::rows ? kStrip : 1,
@@ -43,13 +43,13 @@ class MainLoop {
   __device__ explicit MainLoop(const Block& block)
       : block_(block),
         ring_(block.stage_ring()),
-        rows_(block.base + (kSkinny ? 0 : block.params.shared.tokens_in_stage) +
+        rows_(block.base + (kWide ? block.params.shared.tokens_in_stage : 0) +
               warp_index() / 4 * kWgmmaRows * kRowBytes),
-        columns_(block.base + (kSkinny ? block.params.shared.tokens_in_stage : 0),
+        columns_(block.base + (kWide ? 0 : block.params.shared.tokens_in_stage),
                  kColumnsAlongK > 1 ? kStrip * kRowBytes : 16),
-        // In a pair a stage is refilled by both blocks, so lanes 0 and 1 each tell one of them.
-        release_(ptx::in_block(ring_.empty(), block.paired() ? lane_index() % 2 : block.rank)),
-        releases_(lane_index() < (block.paired() ? 2 : 1)) {}
+        // A stage is refilled by every block that multicasts to it, so the first lanes each tell one of them.
+        release_(ptx::in_block(ring_.empty(), block.rank ^ min(lane_index(), block.sharers() - 1))),
+        releases_(lane_index() < block.sharers()) {}
 
   /// Whether the caller *opens* each tile: runs its first step by a call of its own. That step overwrites `total` only
   /// when its wgmmas are done, so the previous tile's epilogue can still read `total` while they run.
@@ -69,6 +69,7 @@ class MainLoop {
     if constexpr (kOpens) {
 #pragma unroll 1
       for (int left = steps.count - 1; left > 0; --left) take_turn<false>(total, left == 1, Idle{});
+      scales_ = {};  // or the compiler keeps them through the epilogue, which needs the registers
     } else {
 #pragma unroll
       for (Accumulator& sum : total) sum = 0;
@@ -93,7 +94,7 @@ class MainLoop {
   /// for registers, so they are read from shared memory as they are used.
   struct Scales {
     float top, bottom;
-    float granules[kGranule > 1 ? kColumns / kGranule : 1];
+    float granules[kWide && kGranule > 1 ? kColumns / kGranule : 1];
     SharedAddress columns;
   };
 
@@ -117,12 +118,13 @@ class MainLoop {
 
   template <int First, int Registers>
   __device__ __forceinline__ static void multiply(Product (&sums)[Registers], const Stage& stage, bool accumulate) {
-    const ptx::TileDescriptor columns = stage.columns + First * kRowBytes;
+    const ptx::TileDescriptor rows = stage.rows + (kWide || First == 0 ? 0 : kRows * kRowBytes);
+    const ptx::TileDescriptor columns = stage.columns + (kWide ? First * kRowBytes : 0);
     ptx::wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
-      ptx::wgmma<kRowType, kColumnType, kTransposed>(sums, stage.rows + byte * kRowsAlongK,
-                                                     columns + byte * kColumnsAlongK, accumulate || byte > 0);
+      ptx::wgmma<kRowType, kColumnType, kTransposed>(sums, rows + byte * kRowsAlongK, columns + byte * kColumnsAlongK,
+                                                     accumulate || byte > 0);
     ptx::wgmma_commit();
   }
 
@@ -138,12 +140,15 @@ class MainLoop {
     if constexpr (kScaled) {
       const float* all = ptx::shared_pointer<float>(block_.step_scales(slot));
       const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
-      scales.top = all[row], scales.bottom = all[row + 8];
-      if constexpr (kGranule > 1) {
+      if constexpr (kVariant.turned())  // a part's rows all have one scale
+        scales.top = all[row / kWgmmaRows], scales.bottom = all[(kVariant.row_parts() - 1) * 2 + row / kWgmmaRows];
+      else
+        scales.top = all[row], scales.bottom = all[row + 8];
+      if constexpr (kWide && kGranule > 1) {
 #pragma unroll
         for (int i = 0; i < kColumns / kGranule; ++i) scales.granules[i] = all[kRows + i];
       }
-      scales.columns = block_.step_scales(slot) + 4 * kRows + lane_index() % 4 * 8;
+      scales.columns = block_.step_scales(slot) + 4 * kVariant.row_scales() + lane_index() % 4 * 8;
     }
     return scales;
   }
@@ -154,17 +159,31 @@ class MainLoop {
   template <int Later, int First = 0, bool Opens = false>
   __device__ __forceinline__ void promote(Accumulators& total, Partial& partial, const Scales& scales, int slot) const {
     constexpr bool kReadsStage = kScaled && kGranule == 1, kFrees = First + kPartColumns == kColumns;
+    // With a scale for each of wgmma's columns, `turned` works out its factors while the wgmmas still run.
+    constexpr bool kPrepares = kScaled && kVariant.turned();
+    float prepared[kPrepares ? kPartColumns / 4 : 1];
+    if constexpr (kPrepares) {
+#pragma unroll
+      for (int i = 0; i < kPartColumns / 4; i += 2) {
+        const float2 pair = ptx::load_pair(scales.columns + 16 * i);
+        const float of_weights = First == 0 ? scales.top : scales.bottom;
+        prepared[i] = pair.x * of_weights, prepared[i + 1] = pair.y * of_weights;
+      }
+      ptx::pin(prepared);
+    }
     ptx::wgmma_wait<Later>();
     ptx::pin(partial);
     if (kFrees && !kReadsStage) release(slot);
 #pragma unroll
     for (int i = 0; i < kPartColumns / 2; i += 4) {
       const int column = First + 2 * i;
-      const float granule = kGranule > 1 ? scales.granules[column / kGranule] : 1;
+      const float granule = kWide && kGranule > 1 ? scales.granules[column / kGranule] : 1;
       const float2 pair = kReadsStage ? ptx::load_pair(scales.columns + 4 * column) : float2{granule, granule};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float factor = kScaled ? (j & 2 ? scales.bottom : scales.top) * (j & 1 ? pair.y : pair.x) : 1;
+        const float factor = kPrepares ? prepared[i / 2 + j % 2]
+                             : kScaled ? (j & 2 ? scales.bottom : scales.top) * (j & 1 ? pair.y : pair.x)
+                                       : 1;
         float& sum = total[column / 2 + j];
         sum = partial[i + j] * factor + (Opens ? 0 : sum);
       }
@@ -241,7 +260,7 @@ class MainLoop {
 
   __device__ __forceinline__ void promote_in_series(Accumulators& total, int left) {
 #pragma unroll 1
-    for (; !kSkinny && left >= 8; left -= 8) promote_series<8>(total);
+    for (; !kVariant.skinny() && left >= 8; left -= 8) promote_series<8>(total);
 #pragma unroll 1
     for (; left >= 4; left -= 4) promote_series<4>(total);
 #pragma unroll 1

@@ -1,5 +1,6 @@
-// A tile's way out of `wide`. Each consumer warp writes its 16 rows to outboxes in shared memory, 128 bytes of each row
-// to an outbox, and TMA takes them from there.
+// A tile's way out of `wide` and `turned`. The consumers write it to outboxes in shared memory, 128 bytes of each row
+// to an outbox, and TMA takes them from there. In `wide` an outbox has one warp's 16 rows, and in `turned` all the
+// rows.
 //
 // All blocks end their tiles at about the same time, and if they all stored at once, memory would hold them up for
 // thousands of cycles. So the outboxes hold a whole tile where they can. The consumers go straight on to the next tile,
@@ -11,8 +12,8 @@
 
 namespace gemm8::detail::hopper {
 
-__device__ __forceinline__ SharedAddress outbox_of(const Block& block, int warp, int slot) {
-  return block.base + block.params.shared.epilogue + warp * kOutboxBytes + slot * block.params.shared.outbox_pitch;
+__device__ __forceinline__ SharedAddress outbox_of(const Block& block, int row, int slot) {
+  return block.base + block.params.shared.epilogue + row * kRowBytes + slot * block.params.shared.outbox_pitch;
 }
 
 /// An outbox is swizzled as TMA expects, which also keeps a warp's stores out of each other's banks.
@@ -26,20 +27,20 @@ __device__ __forceinline__ int tma_rows_of(const Params& params, const Tile& til
   const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);
   if (!params.output.aligned || columns * params.output.element_bytes % 16 != 0) return 0;
   const int rows = min(params.schedule.tile_m, tile.end - tile.row);
-  return params.problem.segmented() ? rows / kWarpRows * kWarpRows : rows;
+  return params.schedule.row_tiles.start ? rows / kWarpRows * kWarpRows : rows;
 }
 
-/// Where a warp's `box`th outbox lies in the output or the addend.
-__device__ __forceinline__ ptx::Coordinates outbox_place(const Params& params, ptx::Coordinates tile, int warp,
+/// Where the `box`th outbox of a tile's `row` lies in the output or the addend.
+__device__ __forceinline__ ptx::Coordinates outbox_place(const Params& params, ptx::Coordinates tile, int row,
                                                          int box) {
-  return {tile.col + box * params.output.box_columns, tile.row + warp * kWarpRows, tile.batch};
+  return {tile.col + box * params.output.box_columns, tile.row + row, tile.batch};
 }
 
 /// One thread calls this.
-__device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinates tile, int warp, int box) {
+__device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinates tile, int row, int box) {
   const Params& params = block.params;
   ptx::store_box(params.maps[box == params.output.whole_boxes ? kNarrowOutMap : kOutMap],
-                 outbox_place(params, tile, warp, box), outbox_of(block, warp, box % kOutboxSlots));
+                 outbox_place(params, tile, row, box), outbox_of(block, row, box % kOutboxSlots));
 }
 
 /// A producer warp stores a tile that another follows, a few outboxes at a time: the next tile's loads would otherwise
@@ -51,9 +52,9 @@ __device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates 
 #pragma unroll 1
   for (int box = 0; box < output.tma_boxes; ++box)
 #pragma unroll 1
-    for (int warp = 0; warp * kWarpRows < rows; ++warp) {
+    for (int row = 0; row < rows; row += block.params.output.box_rows) {
       if (in_flight++ == output.stores_in_flight) ptx::wait_for_store_reads<0>(), in_flight = 1;
-      if (ptx::elect_one()) store_outbox(block, tile, warp, box);
+      if (ptx::elect_one()) store_outbox(block, tile, row, box);
       ptx::commit_stores();
     }
   ptx::wait_for_store_reads<0>();
@@ -68,25 +69,27 @@ __device__ __forceinline__ void load_addend(const Block& block, ptx::Coordinates
   const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);  // negative in a pair's spare tile
   const int boxes = (max(columns, 0) * params.output.element_bytes + kRowBytes - 1) / kRowBytes;
 #pragma unroll 1
-  for (int warp = 0; warp * kWarpRows < rows; ++warp) {
+  for (int row = 0; row < rows; row += block.params.output.box_rows) {
     __nanosleep(params.output.addend_pause_ns);  // leaves most of the bandwidth to the operands
     if (!ptx::elect_one()) continue;
-    ptx::expect_bytes(barrier, boxes * kOutboxBytes);
+    ptx::expect_bytes(barrier, boxes * params.output.box_rows * kRowBytes);
 #pragma unroll 1
     for (int box = 0; box < boxes; ++box)
-      ptx::load_box(outbox_of(block, warp, box), params.maps[kAddendMap], outbox_place(params, tile, warp, box),
-                    barrier, ptx::kEvictFirst);
+      ptx::load_box(outbox_of(block, row, box), params.maps[kAddendMap], outbox_place(params, tile, row, box), barrier,
+                    ptx::kEvictFirst);
   }
   __syncwarp();
 }
 
 /// A warp copies `rows` x `columns` of an outbox with ordinary stores, where TMA would write too much or cannot write.
+/// `Vectors` says that the rows are known to be aligned, and whole multiples of 16 bytes.
+template <bool Vectors = false>
 __device__ __forceinline__ void copy_outbox(const Output& output, SharedAddress outbox, const Destination& destination,
                                             Place at, int rows, int columns) {
-  const int size = output.element_bytes, lane = lane_index();
+  const int size = output.element_bytes, lane = ptx::lane_index_here();
   char* out = destination.out + (at.row * destination.row_stride + at.col * destination.col_stride) * size;
   const std::int64_t pitch = destination.row_stride * size;
-  if (output.aligned && columns * size % 16 == 0) {
+  if (Vectors || (output.aligned && columns * size % 16 == 0)) {
     const int byte = lane % 8 * 16;
 #pragma unroll
     for (int i = 0, row = lane / 8; i < kWarpRows / 4; ++i, row += 4)

@@ -11,8 +11,8 @@ namespace gemm8::detail::hopper {
 
 constexpr int kChunk = 64;            // output columns that `wide`'s epilogue finishes at a time
 constexpr int kWarpRows = 16;         // that each of a warpgroup's four warps holds, of a wgmma's 64
-constexpr int kOutboxBytes = 2048;    // a warp's 16 rows of 128 bytes, which one TMA store sends to the output
 constexpr int kOutboxSlots = 4;       // for each warp, at most: 64 KB in a block
+constexpr int kMostSharers = 4;       // blocks in a cluster that multicasts
 constexpr int kOctet = 8;             // tokens that one block of `skinny`'s split finishes together
 constexpr int kExchangeBarriers = 4;  // in `wide`'s split, a block adds up the sums of at most four warps
 
@@ -20,18 +20,24 @@ constexpr int kExchangeBarriers = 4;  // in `wide`'s split, a block adds up the 
 /// tokens that a warp stores at once would all fall in the same banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
 
-/// How results leave the block. The fields about boxes are `wide`'s.
+/// Outputs that are common enough to have an instance of `finish_run` with few branches or none. All are aligned, and
+/// of the variant's usual type unless their name says otherwise. Any may have a bias.
+enum class Shortcut : std::uint8_t { none, plain, residual, activated, activated_to_e4m3, gated };
+
+/// How results leave the block. `skinny` has no boxes.
 struct Output {
-  bool aligned;       // whether every row of every tile starts on 16 bytes, with its columns contiguous
-  bool plain;         // aligned, of the variant's usual type, and with nothing to do but the scales and a bias
+  bool aligned;  // whether every row of every tile starts on 16 bytes, with its columns contiguous
+  Shortcut shortcut;
   bool scaled;        // whether there is an `out_scale`
   bool holds_addend;  // whether TMA brings the addend into the outboxes
   bool reuses_slots;  // whether a tile's row has more boxes than there are slots
-  int element_bytes, box_columns;
+  int element_bytes, box_rows, box_columns;
   int whole_boxes;       // of 128 bytes, in a tile's row. A narrower one may follow.
   int tma_boxes;         // that TMA stores: the narrower one too, if the output is plain
   int stores_in_flight;  // that a producer keeps going when it stores a tile; with 0, the consumers store it
-  int addend_pause_ns;   // before each warp's rows of the addend are loaded
+  int addend_pause_ns;   // before each row of the addend's boxes is loaded
+
+  GEMM8_INLINE bool plain() const { return shortcut == Shortcut::plain; }
 };
 
 /// What the epilogue needs for one tile. A producer works it out while the tile is multiplied, and puts the tile's
@@ -81,17 +87,18 @@ struct Box {
   std::int16_t row, col;  // added to the tile's row and the step's column
   std::uint16_t offset;   // where it lands in the stage
   MapIndex map;
+  std::uint8_t receivers;  // a bit for each rank, if it is multicast
 };
 
-/// How one operand arrives. It has two boxes when it is a gate and an up projection, when each block of a pair loads
-/// half for both, or when 16-bit tokens meet 8-bit weights and so have twice the bytes in a step.
+/// How one operand arrives. A block loads two boxes when it is a gate and an up projection, or when 16-bit tokens meet
+/// 8-bit weights and so have twice the bytes in a step. If it is multicast, each block loads the one box of its rank.
 struct Source {
-  int bytes;  // that arrive in each step, from this block's loads and its partner's
+  int bytes;  // that arrive in each step, from this block's loads and its partners'
   std::uint8_t boxes;
   bool multicast;
   bool read_once;  // no other block needs it, so L2 may drop it first
   bool constant;   // promised, so that it may be loaded before the previous kernel has ended
-  Box box[2];
+  Box box[kMostSharers];
 };
 
 /// A `Box` of a block's first tile, prepared so that finding it takes only three multiply-adds: its row is
@@ -101,7 +108,8 @@ struct alignas(16) FirstBox {
   int col, batch_step, offset;
   int bytes;  // that it tells the stage's barrier to expect: the whole operand's, or none for a second box
   MapIndex map;
-  bool present, multicast, read_once, constant;
+  std::uint8_t receivers;  // a bit for each rank, if it is multicast
+  bool present, read_once, constant;
   int last_tile_row;  // from this row on, it takes kLastTokenMap
 };
 
@@ -109,11 +117,39 @@ struct alignas(16) FirstBox {
 /// divisions, so their consumer warps issue its loads at once. The others wait for the producer warps.
 struct FirstLoads {
   unsigned items;
-  SmallDivisor entry, band;          // the items in a batch entry, and in one column of a band
-  int stages;                        // how many the consumers fill
-  int prefetch_begin, prefetch_end;  // the steps of weights that go to L2 while the previous kernel ends
-  bool paces;                        // whether the producers hold back the other stages until the first has arrived
-  bool releases_at_once;             // whether the next kernel may start as soon as this one has
+  SmallDivisor entry, band;  // the items in a batch entry, and in one column of a band
+  int stages;                // how many the consumers fill
+  int prefetch_steps;        // of weights, that go to L2 while the previous kernel ends
+  bool paces;                // whether the producers hold back the other stages until the first has arrived
+  bool releases_at_once;     // whether the next kernel may start as soon as this one has
+};
+
+/// The tensors that only the epilogue and the scales' producer touch. A pair is the gate's and the up projection's.
+enum Term : std::uint8_t {
+  kTokenScales,
+  kWeightScales,
+  kBiases = kWeightScales + 2,
+  kOut = kBiases + 2,
+  kAddend,
+  kTerms
+};
+
+/// A scale or a bias for each token or weight row, in the first batch entry. Without data, each is `value`.
+struct Vector {
+  const char* data;
+  std::int64_t row_pitch, group_pitch;  // in bytes
+  int first_row;                        // these two as in `ScaleGrid`
+  std::uint8_t row_shift;
+  DType dtype;
+  float value;
+};
+
+/// What the producers need of those tensors, in five lines of the constant cache where the `Problem` takes twenty.
+struct Terms {
+  Vector vectors[kOut];
+  Destination destination;       // of the first batch entry
+  const float* out_scale;        // if it is on the device
+  std::uint16_t places[kTerms];  // of each one's `Matrix` in the `Problem`, in bytes, for its batch strides
 };
 
 /// A kernel's parameters start cold in the constant cache, and every 64 bytes that a warp touches are another miss.
@@ -124,7 +160,9 @@ struct Params {
   int last_tile_bytes;  // of tokens in a step, under kLastTokenMap
   SharedLayout shared;
   Schedule schedule;
-  FirstBox first_boxes[2][4];  // for each block of a pair: the tokens' two boxes, then the weights' two
+  FirstBox first_boxes[kMostSharers]
+                      [4];  // for each block of a cluster that multicasts: the tokens' two boxes, then the weights' two
+  BatchSteps batch_steps[kMaps];
 
   Source sources[2];       // the tokens, then the weights
   int last_tile_row;       // from this row on, the tokens take kLastTokenMap
@@ -132,7 +170,7 @@ struct Params {
   int weight_rows;         // in a tile: twice its output's columns if gated
   bool fills_step_scales;  // whether an operand's scale is a number, which is written to every stage once
   Output output;
-  BatchSteps batch_steps[kMaps];
+  Terms terms;
   Problem problem;
 
   /// Says whether there is a bias from `shared`, which is in the constant cache already.

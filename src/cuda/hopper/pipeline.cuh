@@ -77,11 +77,10 @@ struct Block {
   __device__ SharedAddress step_scales(int slot) const {
     return base + params.shared.step_scales + slot * params.shared.step_scales_bytes;
   }
-  __device__ bool paired() const {
-    return params.schedule.share == Share::weights || params.schedule.share == Share::tokens;
-  }
+  __device__ int sharers() const { return params.schedule.sharers; }
 
-  /// Whether the block has others in its cluster. Unless it is paired, they exchange sums or maxima in their epilogue.
+  /// Whether the block has others in its cluster. Unless they multicast, they exchange sums or maxima in their
+  /// epilogue.
   __device__ bool exchanges() const { return gridDim.x > 1; }
 
   __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, items); }
@@ -104,6 +103,11 @@ struct Block {
   int items;         // in the schedule's list
   int first_stages;  // that the consumers fill before the producers take over
 };
+
+/// A tile's batch coordinate in a tensor map.
+__device__ __forceinline__ int map_batch(const Params& params, const Tile& tile, MapIndex map) {
+  return tile.batch ? params.problem.batch.offset(tile.batch, params.batch_steps[map]) : 0;
+}
 
 /// A weight row of a tile: which projection it is in, and where. Rows past the edge repeat the last.
 struct WeightRow {

@@ -20,6 +20,8 @@ __device__ __forceinline__ void produce(const Block& block, Producer role) {
     load_headers<V>(block);
   } else if constexpr (V::variant().scales_steps()) {
     load_step_scales<V>(block);
+  } else {
+    prefetch_weight_scales(block);
   }
 }
 

@@ -97,8 +97,8 @@ struct Schedule {
   int tile_m, tile_n;  // of the output
   int items, clusters;
   int splits, steps_each, longer_splits;  // the first `longer_splits` parts of K take one step more
-  int down, across;                       // tiles in an entry; at most one is above 1
-  Share share;
+  int down, across;                       // tiles in an entry. Ranks count down first, and `down` is 1 or 2.
+  int sharers;  // blocks whose loads land in a block's stages, itself included. Rank r's are r ^ 0, r ^ 1 and so on.
   BandOrder order;
   int rows = 0, items_across = 0;
   SmallDivisor by_splits{};
@@ -111,8 +111,8 @@ struct Schedule {
 
   GEMM8_INLINE Tile tile(unsigned index, int rank) const {
     const Tile at = order.at(index);
-    const int col = (across * at.col + (across > 1 ? rank : 0)) * tile_n;
-    if (!row_tiles.start) return {at.batch, (down * at.row + (down > 1 ? rank : 0)) * tile_m, col, rows};
+    const int col = (across * at.col + (across > 1 ? rank >> (down - 1) : 0)) * tile_n;
+    if (!row_tiles.start) return {at.batch, (down * at.row + (rank & (down - 1))) * tile_m, col, rows};
     const cuda::RowTile listed = row_tiles[at.row];
     return {listed.entry, listed.row, col, listed.end};
   }

@@ -41,7 +41,7 @@ class SkinnyEpilogue {
     if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
     if (parts_ > 1) exchange_sums(tokens);
-    if (params_.output.plain && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
+    if (params_.output.plain() && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
       write_plain<Accumulator>(header, header_address, tokens);
     else
       write_any<Accumulator>(header, header_address, tokens);

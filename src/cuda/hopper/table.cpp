@@ -15,10 +15,12 @@ constexpr int kLargestSize = INT32_MAX - 1024;  // so that a tile past the edge 
 
 constexpr const char* kSumNames[]{"_chained", "", "_block", "_group"};
 
+constexpr const char* kFamilyNames[]{"wide", "skinny", "turned"};
+
 std::string name_of(const Variant& variant) {
-  return text(variant.skinny() ? "skinny_" : "wide_", variant.a, variant.a == variant.b ? "" : text('_', variant.b),
-              '_', variant.tile_m, 'x', variant.tile_n, kSumNames[static_cast<int>(variant.sum)],
-              variant.row_major ? "_row_major" : "");
+  return text(kFamilyNames[static_cast<int>(variant.family)], '_', variant.a,
+              variant.a == variant.b ? "" : text('_', variant.b), '_', variant.tile_m, 'x', variant.tile_n,
+              kSumNames[static_cast<int>(variant.sum)], variant.row_major ? "_row_major" : "");
 }
 
 class HopperKernel final : public Kernel {
@@ -49,7 +51,7 @@ class HopperKernel final : public Kernel {
     if (problem.accumulate == Accumulate::exact && problem.activation.smooth())
       return "has only the approximate activations";
     if (problem.addend.present && problem.addend.col_stride != 1) return "needs an addend with contiguous rows";
-    return nullptr;
+    return variant.turned() ? why_not_turned(problem) : nullptr;
   }
 
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
@@ -70,7 +72,7 @@ class HopperKernel final : public Kernel {
 
   std::string arithmetic() const override {
     const Variant& variant = entry_.variant;
-    return text(variant.skinny() ? "skinny" : "wide",
+    return text(kFamilyNames[static_cast<int>(variant.family)],
                 kSumNames[static_cast<int>(std::min(variant.sum, Sum::block_scaled))]);
   }
 
@@ -89,6 +91,16 @@ class HopperKernel final : public Kernel {
   }
 
  private:
+  const char* why_not_turned(const Problem& problem) const {
+    if (format_of(problem.out.dtype).bits != 16 ||
+        (problem.addend.present && problem.addend.dtype != problem.out.dtype))
+      return "needs a 16-bit output, and an addend of the same type";
+    if (problem.segmented() || problem.amax.present || problem.out_before_bias.present)
+      return "has no offsets, amax or out_before_bias";
+    if (problem.gated() && entry_.variant.row_parts() == 1) return "has no second part for an up projection";
+    return nullptr;
+  }
+
   const char* why_not_sum(const Problem& problem) const {
     const Variant& variant = entry_.variant;
     const bool varies = problem.scales_vary_along_k();
@@ -117,8 +129,9 @@ class HopperKernel final : public Kernel {
 void add_kernels(KernelTable& table) {
   Entries entries;
   // Batch-invariant products get the first kind of kernel that serves them, so those for any number of tokens lead.
-  for (const auto add : {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3,
-                         add_skinny_other_types, add_skinny_weight_only, add_row_major})
+  for (const auto add :
+       {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3, add_skinny_other_types,
+        add_skinny_weight_only, add_row_major, add_turned_64, add_turned_128, add_turned_256})
     add(entries);
   for (const Entry& entry : entries) table.push_back(std::make_unique<HopperKernel>(entry));
 }

@@ -12,6 +12,7 @@ constexpr int kStrip = 64;  // 16-bit columns of a row-major weight in the span 
 enum class Family : std::uint8_t {
   wide,    // tokens on wgmma's 64-row side, and weights on the side whose width is free
   skinny,  // the other way round, so that few tokens waste nothing and weights can be widened in registers
+  turned,  // that way round too, so that tokens come in steps of 8, but with `wide`'s clusters and stores
 };
 
 /// How the main loop sums over K.
@@ -30,6 +31,8 @@ struct Variant {
   bool row_major = false;  // whether the weights lie as [K, N], in strips of kStrip columns
 
   GEMM8_INLINE constexpr bool skinny() const { return family == Family::skinny; }
+  GEMM8_INLINE constexpr bool wide() const { return family == Family::wide; }
+  GEMM8_INLINE constexpr bool turned() const { return family == Family::turned; }
   /// Whether 8-bit weights are converted to the tokens' 16-bit type in registers.
   GEMM8_INLINE constexpr bool widens() const { return format_of(a).bits > format_of(b).bits; }
   GEMM8_INLINE constexpr bool scales_steps() const { return sum >= Sum::block_scaled; }
@@ -39,21 +42,29 @@ struct Variant {
   GEMM8_INLINE constexpr int step_k() const { return format_of(b).elements_in(kRowBytes); }
   /// Steps that share a scale, where scales vary along K.
   GEMM8_INLINE constexpr int steps_per_group() const { return format_of(b).group / step_k(); }
-  /// The tile as wgmma sees it.
-  GEMM8_INLINE constexpr int rows() const { return skinny() ? tile_n : tile_m; }
-  GEMM8_INLINE constexpr int columns() const { return skinny() ? tile_m : tile_n; }
+  /// A `turned` tile of 256 weight rows is two parts of 128, which the same threads multiply in turn.
+  GEMM8_INLINE constexpr int row_parts() const { return turned() && tile_n > 2 * kWgmmaRows ? 2 : 1; }
+  /// The tile as the threads hold it: wgmma's rows, and the columns of all the parts side by side.
+  GEMM8_INLINE constexpr int rows() const { return wide() ? tile_m : tile_n / row_parts(); }
+  GEMM8_INLINE constexpr int columns() const { return wide() ? tile_n : tile_m * row_parts(); }
   GEMM8_INLINE constexpr int consumer_threads() const { return rows() / kWgmmaRows * kWarpgroup; }
   GEMM8_INLINE constexpr int threads() const { return consumer_threads() + kWarpgroup; }
   /// Whether a step is long enough for one warpgroup to add its sum while the other multiplies.
   GEMM8_INLINE constexpr bool takes_turns() const {
-    return !skinny() && tile_n > (sum == Sum::block_scaled ? 128 : 96);
+    if (turned()) return row_parts() > 1 || (rows() > kWgmmaRows && tile_m > 96);
+    return wide() && tile_n > (sum == Sum::block_scaled ? 128 : 96);
   }
   /// Beyond 192 columns, a step's sum and the total do not both fit in registers, so a step comes in two parts.
-  GEMM8_INLINE constexpr int part_columns() const { return columns() > 192 ? columns() / 2 : columns(); }
+  GEMM8_INLINE constexpr int part_columns() const {
+    return columns() > 192 || row_parts() > 1 ? columns() / 2 : columns();
+  }
   /// Weight rows that share one of a step's scales. Tiles start on multiples of it, so it never straddles a block.
   GEMM8_INLINE constexpr int scale_granule() const {
-    return sum != Sum::block_scaled ? 1 : tile_n % kGroup == 0 ? kGroup : tile_n & -tile_n;
+    return sum != Sum::block_scaled ? 1 : turned() ? kWgmmaRows : tile_n % kGroup == 0 ? kGroup : tile_n & -tile_n;
   }
+  /// The scales of a step: those of wgmma's rows, padded to pairs, and then those of its columns.
+  GEMM8_INLINE constexpr int row_scales() const { return wide() ? tile_m : round_up(tile_n / scale_granule(), 2); }
+  GEMM8_INLINE constexpr int column_scales() const { return wide() ? tile_n / scale_granule() : tile_m; }
   /// Blocks that registers allow on a multiprocessor. More than one lets the next kernel start beside this one.
   GEMM8_INLINE constexpr int resident_blocks() const { return rows() > kWgmmaRows ? 1 : columns() <= 16 ? 3 : 2; }
 };

@@ -1,8 +1,9 @@
 // `wide`'s epilogue. Each warp finishes its own 16 rows into its own outboxes, so warps never wait for each other.
 //
-// Plain outputs take wide_plain.cuh, which is straight code. All others take one loop over chunks of 64 columns. A
-// switch picks the chunk's registers, and each option is a branch around 32 values of each thread, so that an option is
-// compiled once whatever the tile's width and costs little when it is not asked for.
+// Plain outputs take wide_plain.cuh, which is straight code. All others take a loop over chunks of 64 columns. A switch
+// picks the chunk's registers, and each option is a branch around 32 values of each thread, so that an option is
+// compiled once whatever the tile's width. Two warps on a scheduler cannot hide the latency of those branches, so the
+// common outputs get copies of the loop without them.
 #pragma once
 
 #include "cuda/amax.cuh"
@@ -17,6 +18,8 @@ class WideEpilogue {
   static constexpr int kValues = (kWidth < kChunk ? kWidth : kChunk) / 2;
   static constexpr bool kQuantizesGroups = kWidth % kGroup == 0, kScales = !V::variant().scales_steps();
   static constexpr int kWarps = V::variant().consumer_threads() / 32;
+  static constexpr bool kHasShortcuts = kWidth >= 2 * kChunk;  // narrower tiles have few chunks to pay branches on
+  static constexpr DType kUsualType = V::variant().usual_output();
   /// A thread's share of a chunk: two columns of two rows, eight times.
   using Values = float[kValues];
 
@@ -33,13 +36,26 @@ class WideEpilogue {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     const bool by_tma = warp_ * kWarpRows < header.tma_rows, stores = item.last || !params_.output.stores_in_flight;
     wait_for_outboxes<0>();
-    if (params_.output.plain && by_tma) [[likely]]
+    if (params_.output.plain() && by_tma) [[likely]]
       return finish_plain<V>(block_, total, header_address, warp_, stores);
 
     Patch patch{.header = header, .vectors = header_address, .by_tma = by_tma, .stores = stores};
     patch.rows = min(kWarpRows, header.tile.end - header.tile.row - warp_ * kWarpRows);
     patch.columns = min(params_.schedule.tile_n, params_.problem.n - header.tile.col);
-    if (patch.rows > 0) finish_chunks(total, patch);
+    if (patch.rows <= 0) return;
+    const Shortcut shortcut = kHasShortcuts && patch.columns * params_.output.element_bytes % 16 == 0
+                                  ? params_.output.shortcut
+                                  : Shortcut::none;
+    if (shortcut == Shortcut::residual)
+      finish_shortcut<residual_recipe(), kUsualType>(total, patch);
+    else if (shortcut == Shortcut::activated || shortcut == Shortcut::plain)  // at the end of a segment
+      finish_shortcut<activated_recipe(), kUsualType>(total, patch);
+    else if (shortcut == Shortcut::gated)
+      finish_shortcut<gated_recipe(), kUsualType>(total, patch);
+    else if (is_fp8(V::variant().a) && shortcut == Shortcut::activated_to_e4m3)
+      finish_shortcut<activated_recipe(), DType::e4m3>(total, patch);
+    else
+      finish_chunks(total, patch);
   }
 
   /// Finishes a tile whose rows are all plain while `main_loop` opens the next. False if it is not such a tile.
@@ -47,7 +63,8 @@ class WideEpilogue {
   __device__ __forceinline__ bool finish_while_opening(Loop& main_loop, float (&total)[kWidth / 2],
                                                        SharedAddress header, Steps next) {
     const int tma_rows = __shfl_sync(~0U, ptx::shared_pointer<TileHeader>(header)->tma_rows, 0);
-    if (!params_.output.plain || tma_rows <= (kWarps - 1) * kWarpRows || !params_.output.stores_in_flight) return false;
+    if (!params_.output.plain() || tma_rows <= (kWarps - 1) * kWarpRows || !params_.output.stores_in_flight)
+      return false;
     wait_for_outboxes<0>();
     with_plain_writer<V>(block_, header, warp_, [&](auto writer) {
       main_loop.open(total, next, [&]<int First, int End>() { writer.template write<First, End>(total); });
@@ -73,10 +90,13 @@ class WideEpilogue {
     bool by_tma;  // whether TMA may store them
     bool stores;  // if so, whether that falls to this warp and not to the producer
     int rows = 0, columns = 0;
+    // Read anew, or the compiler keeps what follows from it in registers all through the main loop, which has none
+    // spare.
+    int lane = ptx::lane_index_here();
   };
 
   /// A chunk as `finish_run` reads it.
-  template <class Accumulator>
+  template <class Accumulator, bool HoldsUsualAddend = false>
   struct Run {
     __device__ static constexpr bool fuses_bias(int) { return true; }
     __device__ __forceinline__ void sums(int side, Values& values) const {
@@ -92,8 +112,13 @@ class WideEpilogue {
       spread(values, [&](int i) { return pair(owner.params_.shared.bias, side, i); });
     }
     __device__ __forceinline__ void addends(Values& values) const {
-      if (owner.params_.output.holds_addend) return owner.read_outboxes(values, first);
-      patch.header.destination.template load_addends<true>(values, places());
+      if constexpr (HoldsUsualAddend)
+        owner.read_outboxes<kUsualType>(values, first);
+      else if (owner.params_.output.holds_addend)
+        with_unquantized_type(owner.params_.problem.out.dtype,
+                              [&](auto type) { owner.read_outboxes<decltype(type)::value>(values, first); });
+      else
+        patch.header.destination.template load_addends<true>(values, places());
     }
     __device__ __forceinline__ bool live(int i) const { return places()(i).live; }
 
@@ -111,7 +136,7 @@ class WideEpilogue {
 
     __device__ __forceinline__ auto places() const { return owner.places(patch, first); }
     __device__ __forceinline__ float2 pair(int vector, int side, int i) const {
-      return pair_of(patch.vectors + vector, side * kWidth / 2 + first + 8 * i);
+      return pair_of(patch.vectors + vector, side * kWidth / 2 + first + 8 * i, patch.lane);
     }
 
     const WideEpilogue& owner;
@@ -121,26 +146,41 @@ class WideEpilogue {
     int first;  // the chunk's column in the tile
   };
 
+  template <Recipe Known, DType Type, class Accumulator>
+  __device__ __forceinline__ void finish_shortcut(const Accumulator (&total)[kWidth / 2], const Patch& patch) {
+    const float2 row_scales = row_scales_of<V>(block_, patch.vectors, warp_, patch.lane);
+    const float factor = is_fp8(Type) ? patch.header.destination.inverse_scale : 1;
+    int sent = 0;
+#pragma unroll 1
+    for (int first = 0; first < patch.columns; first += kChunk) {
+      Values values;
+      finish_run<Known>(params_.finishing(), Run<Accumulator, true>{*this, total, patch, row_scales, first}, values);
+      write_outboxes(cast_run<Type>(values, factor), first);
+      send_after_chunk<true>(patch, sent, first, patch.columns);
+    }
+  }
+
   template <class Accumulator>
   __device__ __forceinline__ void finish_chunks(const Accumulator (&total)[kWidth / 2], const Patch& patch) {
     const Problem& problem = params_.problem;
     const bool by_groups = kQuantizesGroups && problem.out_group_scales.present;
     const int end = by_groups ? round_up(patch.columns, kGroup) : patch.columns;
-    float amax = 0, group_maxima[2]{};
+    float group_maxima[2]{};
     int sent = 0;
 #pragma unroll 1
     for (int first = 0; first < end; first += kChunk) {
       Values values;
-      const Run<Accumulator> run{*this, total, patch, row_scales_of<V>(block_, patch.vectors, warp_), first};
+      float amax = 0;
+      const Run<Accumulator> run{*this, total, patch, row_scales_of<V>(block_, patch.vectors, warp_, patch.lane),
+                                 first};
       finish_run<Recipe{.approximate = When::always}>(params_.finishing(), run, values, amax);
+      if (problem.amax.present) publish_amax(problem, amax);
       if (by_groups)
         quantize_group(values, group_maxima, patch, first);
       else
         cast_to_outboxes(values, patch, first);
-      if (patch.by_tma && !patch.stores && first + kChunk < end) continue;
-      send(patch, sent, first + kChunk < end ? first + kChunk + 1 - params_.output.box_columns : patch.columns);
+      send_after_chunk<false>(patch, sent, first, end);
     }
-    if (problem.amax.present) publish_amax(problem, amax);
   }
 
   /// The function from a value's index to its `Place`, for the chunk that starts at column `first`.
@@ -181,7 +221,7 @@ class WideEpilogue {
 #pragma unroll
     for (int i = 0; i < kValues; i += Size == 2 ? 8 : 2) {
       const int column = i / 4 * 8;
-      const SharedAddress outbox = outbox_of(block_, warp_, (box + column / kBoxColumns) % kOutboxSlots);
+      const SharedAddress outbox = outbox_of(block_, warp_ * kWarpRows, (box + column / kBoxColumns) % kOutboxSlots);
       const SharedAddress start = in_outbox(outbox, row, byte + (Size == 1 ? first % kBoxColumns : 0));
       visit((start ^ column % kBoxColumns * Size) + i / 2 % 2 * 8 * kRowBytes, i);
     }
@@ -202,21 +242,20 @@ class WideEpilogue {
   }
 
   /// The addend that `load_addend` left there. It has the output's type.
+  template <DType Type>
   __device__ __forceinline__ void read_outboxes(Values& values, int first) const {
-    with_unquantized_type(params_.problem.out.dtype, [&](auto type) {
-      constexpr int kSize = size_of(decltype(type)::value);
-      Packet<decltype(type)::value, kValues> packet;
-      for_each_in_outboxes<kSize>(first, [&](SharedAddress from, int i) {
-        std::uint32_t* words = packet.words + i * kSize / 4;
-        if constexpr (kSize == 2) {
-          ptx::load_matrices(from, words);
-        } else {
-          const uint2 pair = *ptx::shared_pointer<uint2>(from);
-          words[0] = pair.x, words[1] = pair.y;
-        }
-      });
-      packet.widen(values);
+    constexpr int kSize = size_of(Type);
+    Packet<Type, kValues> packet;
+    for_each_in_outboxes<kSize>(first, [&](SharedAddress from, int i) {
+      std::uint32_t* words = packet.words + i * kSize / 4;
+      if constexpr (kSize == 2) {
+        ptx::load_matrices(from, words);
+      } else {
+        const uint2 pair = *ptx::shared_pointer<uint2>(from);
+        words[0] = pair.x, words[1] = pair.y;
+      }
     });
+    packet.widen(values);
   }
 
   __device__ __forceinline__ void cast_to_outboxes(Values& values, const Patch& patch, int first) const {
@@ -247,8 +286,8 @@ class WideEpilogue {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) maxima[i / 2 % 2] = fmaxf(maxima[i / 2 % 2], finite_magnitude(values[i]));
     const auto parked = [&](int i) -> float4& {
-      const SharedAddress slot = outbox_of(block_, warp_, params_.output.whole_boxes + i / 16);
-      return ptx::shared_pointer<float4>(slot)[i % 16 * 8 + lane_index()];
+      const SharedAddress slot = outbox_of(block_, warp_ * kWarpRows, params_.output.whole_boxes + i / 16);
+      return ptx::shared_pointer<float4>(slot)[i % 16 * 8 + patch.lane];
     };
     if (starts) {
 #pragma unroll
@@ -280,21 +319,27 @@ class WideEpilogue {
     }
   }
 
-  /// Sends the outboxes from `box` on that start before column `end`, but for those that the producer will.
-  __device__ __forceinline__ void send(const Patch& patch, int& box, int end) const {
+  /// Sends the outboxes from `box` on that the chunk at column `chunk` has completed, but for those that the producer
+  /// will. Chunks end at column `end`.
+  template <bool Vectors>
+  __device__ __forceinline__ void send_after_chunk(const Patch& patch, int& box, int chunk, int end) const {
     const Output& output = params_.output;
     const Tile& tile = patch.header.tile;
+    const bool more = chunk + kChunk < end;
+    if (more && patch.by_tma && !patch.stores) return;
+    const int complete = more ? chunk + kChunk + 1 - output.box_columns : patch.columns;  // boxes start before this
     if (patch.stores) ptx::publish_to_tma();
     __syncwarp();
     if (patch.by_tma && !patch.stores) box = output.whole_boxes;
 #pragma unroll 1
-    for (int first; (first = box * output.box_columns) < end; ++box) {
+    for (int first; (first = box * output.box_columns) < complete; ++box) {
       if (patch.by_tma && box < output.whole_boxes) {
-        if (ptx::elect_one()) store_outbox(block_, {tile.col, tile.row, patch.header.out_batch}, warp_, box);
+        if (ptx::elect_one())
+          store_outbox(block_, {tile.col, tile.row, patch.header.out_batch}, warp_ * kWarpRows, box);
       } else {
-        copy_outbox(output, outbox_of(block_, warp_, box % kOutboxSlots), patch.header.destination,
-                    {tile.row + warp_ * kWarpRows, tile.col + first, true}, patch.rows,
-                    min(patch.columns - first, output.box_columns));
+        copy_outbox<Vectors>(output, outbox_of(block_, warp_ * kWarpRows, box % kOutboxSlots), patch.header.destination,
+                             {tile.row + warp_ * kWarpRows, tile.col + first, true}, patch.rows,
+                             min(patch.columns - first, output.box_columns));
       }
     }
     ptx::commit_stores();  // also when empty, so that a count of commits is a count of chunks

@@ -2,31 +2,18 @@
 // can run between the wgmmas that open the next tile.
 #pragma once
 
+#include "cuda/hopper/fragments.cuh"
 #include "cuda/hopper/outboxes.cuh"
 
 namespace gemm8::detail::hopper {
 
-/// This thread's two entries of one of a header's vectors, among the eight from `column` on.
-__device__ __forceinline__ float2 pair_of(SharedAddress vector, int column) {
-  return ptx::load_pair(vector + 4 * column + lane_index() % 4 * 8);
-}
-
-/// Gives each of a thread's values its column's entry. `pair(i)` has the two for the `i`th eight columns.
-template <int N, class Pair>
-__device__ __forceinline__ void spread(float (&values)[N], Pair pair) {
-#pragma unroll
-  for (int i = 0; i < N; i += 4) {
-    const float2 both = pair(i / 4);
-    values[i] = values[i + 2] = both.x, values[i + 1] = values[i + 3] = both.y;
-  }
-}
-
 /// The scales of this thread's two rows.
 template <class V>
-__device__ __forceinline__ float2 row_scales_of(const Block& block, SharedAddress header, int warp) {
+__device__ __forceinline__ float2 row_scales_of(const Block& block, SharedAddress header, int warp,
+                                                int lane = lane_index()) {
   if constexpr (V::variant().scales_steps()) return {1, 1};
   const float* scales = ptx::shared_pointer<float>(header + block.params.shared.token_scales);
-  const int row = warp * kWarpRows + lane_index() / 4;
+  const int row = warp * kWarpRows + lane / 4;
   return {scales[row], scales[row + 8]};
 }
 
@@ -56,7 +43,7 @@ class PlainWriter {
       const auto packed = Packet<V::variant().usual_output(), kPiece / 2>::of(values);
       const int chunk = column / kChunk, pitch = 2 * min(kChunk, kWidth - chunk * kChunk);
       const int row = lane_index() % 16, byte = column % kChunk * 2 + lane_index() / 16 * 16;
-      const SharedAddress box = outbox_of(block_, warp_, chunk);
+      const SharedAddress box = outbox_of(block_, warp_ * kWarpRows, chunk);
       ptx::store_matrices(pitch == kRowBytes ? in_outbox(box, row, byte) : box + row * pitch + byte, packed.words);
     }
   }
@@ -128,7 +115,7 @@ __device__ __forceinline__ void finish_plain(const Block& block, const Accumulat
     __syncwarp();
     if (ptx::elect_one()) {
 #pragma unroll
-      for (int chunk = first; chunk < end; ++chunk) store_outbox(block, tile, warp, chunk);
+      for (int chunk = first; chunk < end; ++chunk) store_outbox(block, tile, warp * kWarpRows, chunk);
     }
     ptx::commit_stores();
   };

@@ -48,6 +48,7 @@ struct Job {
         bias_type(problem.weights[0].bias.dtype),
         out_type(problem.out.dtype),
         rounds(problem.round_before_bias),
+        keeps(problem.out_before_bias.present),
         releases(problem.overlap == 0 && !problem.limits_blocks()),
         prefetches(problem.prefetch != 0),
         numbers{problem.scale_a.value, problem.weights[0].scale.value, problem.out_scale.value},
@@ -65,7 +66,7 @@ struct Job {
   int m, n, row_bytes;
   Nonlinearity activation;
   DType bias_type, out_type;
-  bool rounds, releases, prefetches;
+  bool rounds, keeps, releases, prefetches;
   struct {
     float a, b, out;
   } numbers;  // for the scales that are absent
@@ -239,10 +240,9 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Sum, Fp32Sum> ? 2 : 4
   for (const WarpSums& of_warp : sums) total += of_warp[down][across];
   const float bias =
       fp32_bias + (job.bias_type == DType::fp16 ? decode<DType::fp16>(short_bias) : decode<DType::bf16>(short_bias));
-  finish_run<LoneValue::kRecipe>({.activation = job.activation,
-                                  .rounds_before_bias = job.rounds,
-                                  .keeps_before_bias = job.before_bias.data != nullptr},
-                                 LoneValue{job, row, col, total * scale_a, scale_b, bias}, value);
+  finish_run<LoneValue::kRecipe>(
+      {.activation = job.activation, .rounds_before_bias = job.rounds, .keeps_before_bias = job.keeps},
+      LoneValue{job, row, col, total * scale_a, scale_b, bias}, value);
   const float inverse_scale = out_scale == 1 ? 1 : 1 / out_scale;
   with_output_type(job.out_type, [&](auto type) {
     constexpr DType kType = decltype(type)::value;

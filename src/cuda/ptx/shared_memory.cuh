@@ -92,6 +92,30 @@ __device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t* 
                : "memory");
 }
 
+/// The same two, but each matrix is transposed on its way. Without `four`, they move only the first two.
+__device__ __forceinline__ void store_transposed(SharedAddress row, const std::uint32_t* pairs, bool four) {
+  if (four)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(pairs[0]),
+                 "r"(pairs[1])
+                 : "memory");
+}
+__device__ __forceinline__ void load_transposed(SharedAddress row, std::uint32_t* pairs, bool four) {
+  if (four)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1])
+                 : "r"(row)
+                 : "memory");
+}
+
 /// One instruction. Given a float2, the compiler may load its halves apart.
 __device__ __forceinline__ float2 load_pair(SharedAddress from) {
   float2 pair;

@@ -27,13 +27,13 @@ __device__ __forceinline__ void load_box(SharedAddress to, const CUtensorMap& ma
       : "memory");
 }
 
-/// Writes the box, and counts its bytes, at the same addresses in both blocks of a pair.
-__device__ __forceinline__ void load_box_to_pair(SharedAddress to, const CUtensorMap& map, Coordinates at,
-                                                 SharedAddress barrier, std::uint64_t policy) {
+/// Writes the box, and counts its bytes, at the same addresses in each block whose rank has a bit in `receivers`.
+__device__ __forceinline__ void multicast_box(SharedAddress to, const CUtensorMap& map, Coordinates at,
+                                              SharedAddress barrier, std::uint16_t receivers, std::uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier), "h"(std::uint16_t{3}), "l"(policy)
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier), "h"(receivers), "l"(policy)
       : "memory");
 }
 

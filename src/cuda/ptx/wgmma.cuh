@@ -51,37 +51,64 @@ __device__ __forceinline__ void pin(T (&registers)[N]) {
 
 // The instruction names each accumulator, so its operand lists can only be spelled by the preprocessor.
 // clang-format off
-#define OPERANDS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
-#define OPERANDS_8(c, i) OPERANDS_4(c, i), OPERANDS_4(c, i + 4)
-#define OPERANDS_16(c, i) OPERANDS_8(c, i), OPERANDS_8(c, i + 8)
-#define OPERANDS_24(c, i) OPERANDS_16(c, i), OPERANDS_8(c, i + 16)
-#define OPERANDS_32(c, i) OPERANDS_16(c, i), OPERANDS_16(c, i + 16)
-#define OPERANDS_40(c, i) OPERANDS_32(c, i), OPERANDS_8(c, i + 32)
-#define OPERANDS_48(c, i) OPERANDS_32(c, i), OPERANDS_16(c, i + 32)
-#define OPERANDS_56(c, i) OPERANDS_32(c, i), OPERANDS_24(c, i + 32)
-#define OPERANDS_64(c, i) OPERANDS_32(c, i), OPERANDS_32(c, i + 32)
-#define OPERANDS_80(c, i) OPERANDS_64(c, i), OPERANDS_16(c, i + 64)
-#define OPERANDS_96(c, i) OPERANDS_64(c, i), OPERANDS_32(c, i + 64)
-#define OPERANDS_112(c, i) OPERANDS_64(c, i), OPERANDS_48(c, i + 64)
-#define OPERANDS_128(c, i) OPERANDS_64(c, i), OPERANDS_64(c, i + 64)
+#define FOUR(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define OPERANDS_4(c) FOUR(c, 0)
+#define OPERANDS_8(c) OPERANDS_4(c), FOUR(c, 4)
+#define OPERANDS_12(c) OPERANDS_8(c), FOUR(c, 8)
+#define OPERANDS_16(c) OPERANDS_12(c), FOUR(c, 12)
+#define OPERANDS_20(c) OPERANDS_16(c), FOUR(c, 16)
+#define OPERANDS_24(c) OPERANDS_20(c), FOUR(c, 20)
+#define OPERANDS_28(c) OPERANDS_24(c), FOUR(c, 24)
+#define OPERANDS_32(c) OPERANDS_28(c), FOUR(c, 28)
+#define OPERANDS_36(c) OPERANDS_32(c), FOUR(c, 32)
+#define OPERANDS_40(c) OPERANDS_36(c), FOUR(c, 36)
+#define OPERANDS_44(c) OPERANDS_40(c), FOUR(c, 40)
+#define OPERANDS_48(c) OPERANDS_44(c), FOUR(c, 44)
+#define OPERANDS_52(c) OPERANDS_48(c), FOUR(c, 48)
+#define OPERANDS_56(c) OPERANDS_52(c), FOUR(c, 52)
+#define OPERANDS_60(c) OPERANDS_56(c), FOUR(c, 56)
+#define OPERANDS_64(c) OPERANDS_60(c), FOUR(c, 60)
+#define OPERANDS_68(c) OPERANDS_64(c), FOUR(c, 64)
+#define OPERANDS_72(c) OPERANDS_68(c), FOUR(c, 68)
+#define OPERANDS_76(c) OPERANDS_72(c), FOUR(c, 72)
+#define OPERANDS_80(c) OPERANDS_76(c), FOUR(c, 76)
+#define OPERANDS_84(c) OPERANDS_80(c), FOUR(c, 80)
+#define OPERANDS_88(c) OPERANDS_84(c), FOUR(c, 84)
+#define OPERANDS_92(c) OPERANDS_88(c), FOUR(c, 88)
+#define OPERANDS_96(c) OPERANDS_92(c), FOUR(c, 92)
+#define OPERANDS_112(c) OPERANDS_96(c), FOUR(c, 96), FOUR(c, 100), FOUR(c, 104), FOUR(c, 108)
+#define OPERANDS_128(c) OPERANDS_112(c), FOUR(c, 112), FOUR(c, 116), FOUR(c, 120), FOUR(c, 124)
 #define NAMES_4 "%0,%1,%2,%3"
 #define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
-#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_24 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define NAMES_32 NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_40 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define NAMES_48 NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define NAMES_56 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define NAMES_64 NAMES_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define NAMES_80 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define NAMES_96 NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_12 NAMES_8 ",%8,%9,%10,%11"
+#define NAMES_16 NAMES_12 ",%12,%13,%14,%15"
+#define NAMES_20 NAMES_16 ",%16,%17,%18,%19"
+#define NAMES_24 NAMES_20 ",%20,%21,%22,%23"
+#define NAMES_28 NAMES_24 ",%24,%25,%26,%27"
+#define NAMES_32 NAMES_28 ",%28,%29,%30,%31"
+#define NAMES_36 NAMES_32 ",%32,%33,%34,%35"
+#define NAMES_40 NAMES_36 ",%36,%37,%38,%39"
+#define NAMES_44 NAMES_40 ",%40,%41,%42,%43"
+#define NAMES_48 NAMES_44 ",%44,%45,%46,%47"
+#define NAMES_52 NAMES_48 ",%48,%49,%50,%51"
+#define NAMES_56 NAMES_52 ",%52,%53,%54,%55"
+#define NAMES_60 NAMES_56 ",%56,%57,%58,%59"
+#define NAMES_64 NAMES_60 ",%60,%61,%62,%63"
+#define NAMES_68 NAMES_64 ",%64,%65,%66,%67"
+#define NAMES_72 NAMES_68 ",%68,%69,%70,%71"
+#define NAMES_76 NAMES_72 ",%72,%73,%74,%75"
+#define NAMES_80 NAMES_76 ",%76,%77,%78,%79"
+#define NAMES_84 NAMES_80 ",%80,%81,%82,%83"
+#define NAMES_88 NAMES_84 ",%84,%85,%86,%87"
+#define NAMES_92 NAMES_88 ",%88,%89,%90,%91"
+#define NAMES_96 NAMES_92 ",%92,%93,%94,%95"
 #define NAMES_112 NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define NAMES_128 NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define WGMMA(N, R, types, inputs, keep, options, constraint, ...)                                       \
   asm volatile("{.reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async.sync.aligned.m64n" #N types \
                " {" NAMES_##R "}, " inputs ", keep" options ";}"                                         \
-               : OPERANDS_##R(constraint, 0) : __VA_ARGS__, "l"(columns.bits()), "r"(int{accumulate}))
+               : OPERANDS_##R(constraint) : __VA_ARGS__, "l"(columns.bits()), "r"(int{accumulate}))
 
 #define WGMMA_16_BIT(N, R, types, inputs, keep)                                                          \
   if constexpr (Which == Transposed::rows)                                                                    \
@@ -125,14 +152,27 @@ __device__ __forceinline__ void pin(T (&registers)[N]) {
 
 FROM_SHARED(8, 4, "%4, %5", "%6")
 FROM_SHARED(16, 8, "%8, %9", "%10")
+FROM_SHARED(24, 12, "%12, %13", "%14")
 FROM_SHARED(32, 16, "%16, %17", "%18")
+FROM_SHARED(40, 20, "%20, %21", "%22")
 FROM_SHARED(48, 24, "%24, %25", "%26")
+FROM_SHARED(56, 28, "%28, %29", "%30")
 FROM_SHARED(64, 32, "%32, %33", "%34")
+FROM_SHARED(72, 36, "%36, %37", "%38")
 FROM_SHARED(80, 40, "%40, %41", "%42")
+FROM_SHARED(88, 44, "%44, %45", "%46")
 FROM_SHARED(96, 48, "%48, %49", "%50")
+FROM_SHARED(104, 52, "%52, %53", "%54")
 FROM_SHARED(112, 56, "%56, %57", "%58")
+FROM_SHARED(120, 60, "%60, %61", "%62")
 FROM_SHARED(128, 64, "%64, %65", "%66")
+FROM_SHARED(136, 68, "%68, %69", "%70")
+FROM_SHARED(144, 72, "%72, %73", "%74")
+FROM_SHARED(152, 76, "%76, %77", "%78")
 FROM_SHARED(160, 80, "%80, %81", "%82")
+FROM_SHARED(168, 84, "%84, %85", "%86")
+FROM_SHARED(176, 88, "%88, %89", "%90")
+FROM_SHARED(184, 92, "%92, %93", "%94")
 FROM_SHARED(192, 96, "%96, %97", "%98")
 FROM_SHARED(224, 112, "%112, %113", "%114")
 FROM_SHARED(256, 128, "%128, %129", "%130")
