@@ -40,14 +40,6 @@ void attach_output(Call& call, Matmul& product, Argument out_dtype, Argument out
   product.out = *given;
 }
 
-/// An empty sum is zero whatever its scales hold, but a kernel would multiply it by them, and 0 * infinity is NaN.
-void drop_scales_of_empty_sum(Matmul& product) {
-  const Dims& shape = product.a.shape;
-  if (shape.size() == 0 || shape[shape.size() - 1] != 0) return;
-  detail::validate(product);
-  product.scale_a = product.scale_b = Scale();
-}
-
 /// What a dense and a grouped product have in common, but for the output.
 template <const char* kParameters>
 Matmul read_product(Call& call, Arguments<kParameters> in) {
@@ -80,7 +72,6 @@ nb::object with_product(Call& call, Arguments<kScaledMm> in) {
   if (const Argument share = in["overlap"]; !share.is_none()) product.overlap = parse_number(share);
   if (const Argument share = in["prefetch"]; !share.is_none()) product.prefetch = parse_number(share);
   attach_output(call, product, in["out_dtype"], in["out"]);
-  drop_scales_of_empty_sum(product);
   return use(call, product);
 }
 
@@ -93,7 +84,6 @@ nb::object with_grouped_product(Call& call, Arguments<kGroupedMm> in) {
   Matmul product = read_product(call, in);
   product.offsets = call.indices(in["offsets"]);
   attach_output(call, product, in["out_dtype"], in["out"]);
-  drop_scales_of_empty_sum(product);
   return use(call, product);
 }
 

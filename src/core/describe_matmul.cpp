@@ -134,6 +134,11 @@ void describe_weights(const Arguments& arguments, const Matmul& product, const S
   }
 }
 
+/// An empty sum is zero whatever its scales hold, but a kernel would multiply it by them, and 0 * infinity is NaN.
+void drop_scales_of_empty_sum(Problem& problem) {
+  if (problem.k == 0) problem.scale_a = problem.weights[0].scale = problem.weights[1].scale = ScaleGrid{};
+}
+
 void describe_outputs(const Arguments& arguments, const Matmul& product, const Dims& shape, Problem& problem) {
   arguments.check_output("out", product.out, shape, {DType::fp32, DType::bf16, DType::fp16, DType::e4m3, DType::e5m2});
   problem.out = output_matrix(arguments, product, product.out);
@@ -209,6 +214,7 @@ Problem describe(const Matmul& product) {
     problem.offsets = arguments.matrix(*product.offsets);
   }
   describe_weights(arguments, product, sizes, problem);
+  drop_scales_of_empty_sum(problem);
   describe_outputs(arguments, product, output_shape(product, sizes), problem);
   return problem;
 }

@@ -71,6 +71,25 @@ TEST_F(Api, TheWorkspaceIsCheckedBeforeAnythingIsWritten) {
   EXPECT_THAT(out, Each(2.F * kK));
 }
 
+TEST_F(Api, AnEmptySumIsZeroWhateverItsScales) {
+  const std::vector<float> infinities(kN, INFINITY), threes(kN, 3);
+  const View bias(threes.data(), DType::fp32, kCpu, {kN});
+  product.a.shape[1] = product.b.shape[0] = 0;
+  product.scale_a = View(infinities.data(), DType::fp32, kCpu, {kN, 1});
+  expect_refusal([&] { plan(product); }, "scale_a has shape");
+
+  product.scale_a = NAN;
+  product.scale_b = View(infinities.data(), DType::fp32, kCpu, {1, kN});
+  product.bias = bias;
+  plan(product).run(product);
+  EXPECT_THAT(out, Each(3.F));
+
+  product.activation = Activation::swiglu;
+  product.up = UpProjection{.b = product.b, .scale_b = product.scale_b, .bias = bias};
+  plan(product).run(product);
+  EXPECT_THAT(out, Each(testing::FloatNear(9 / (1 + std::exp(-3.F)), 1e-4F)));
+}
+
 TEST_F(Api, MalformedViewsAreRefused) {
   const auto with = [&](auto change) {
     return [this, change] {

@@ -42,6 +42,15 @@ def test_an_empty_sum_is_zero_whatever_its_scales(device):
         gemm8.scaled_mm(*ones(32, 32, 0, device), scale.expand(5, 5))
 
 
+def test_a_layers_empty_sum_is_zero_whatever_its_scales(device):
+    x, bias = full((4, 0), 1, device, FP32), full((32,), 3, device, FP32)
+    weight = gemm8.Quantized(full((32, 0), 1, device), full((32, 1), math.inf, device, FP32))
+    assert_equals(gemm8.linear(x, weight, bias), 3)
+    assert_equals(gemm8.linear(x, weight, bias, input_scale=math.nan), 3)
+    gated = gemm8.linear(x, (weight, weight), (bias, bias), activation="swiglu")
+    assert_equals(gated, 9 / (1 + math.exp(-3)), 1e-2)
+
+
 def activated_on_every_kernel(device, activation, accumulate, values, wanted):
     """A product of zero has no error, so the values go in as the bias."""
     bias, wanted = (torch.tensor(each, dtype=FP32, device=device) for each in (values, wanted))
