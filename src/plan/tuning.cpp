@@ -86,6 +86,8 @@ std::optional<Case> case_of(const Problem& repacked) {
               .accumulate = kModes[static_cast<int>(repacked.accumulate)],
               .gated = repacked.gated(),
               .constant_b = repacked.constant_b,
+              .activated = !repacked.gated() && repacked.activation.curve != Curve::identity,
+              .addend = repacked.addend.present,
               .row_major = repacked.weights_are_row_major(),
               .batch = repacked.batch.count,
               .n = std::int64_t{repacked.n} * repacked.projections(),

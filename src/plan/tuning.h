@@ -21,6 +21,8 @@ struct Case {
   std::string scales;  // "row" if none varies along K; else "block" or "group", after the weights'
   std::string accumulate;
   bool gated = false, constant_b = false;
+  bool activated = false;                // by an activation that has no gate
+  bool addend = false;                   // of any type and layout
   bool row_major = false;                // the kernel reads the weights as [K, N]
   std::int64_t batch = 1, n = 0, k = 0;  // n counts weight rows: the gate's and the up projection's
   std::int64_t m = 0;                    // stands for its whole `token_range`
@@ -28,13 +30,17 @@ struct Case {
   auto operator<=>(const Case&) const = default;
 };
 
-/// Calls `visit(name, field)` for each field of a case.
+/// Of the file's format. Version 2 added `activated` and `addend`.
+constexpr int kVersion = 2;
+
+/// Calls `visit(name, field)` for each field that a case has in this version of the format.
 template <class AnyCase, class Visitor>
-void visit_fields(AnyCase& key, Visitor&& visit) {
+void visit_fields(AnyCase& key, Visitor&& visit, int version = kVersion) {
   visit("m", key.m), visit("n", key.n), visit("k", key.k), visit("batch", key.batch);
   visit("a", key.a), visit("b", key.b), visit("out", key.out), visit("scales", key.scales);
   visit("accumulate", key.accumulate), visit("gated", key.gated), visit("constant_b", key.constant_b);
   visit("row_major", key.row_major);
+  if (version >= 2) visit("activated", key.activated), visit("addend", key.addend);
 }
 
 /// The first and the last token count that share an entry with `m`.

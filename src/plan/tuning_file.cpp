@@ -18,7 +18,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Winner, kernel, tile_n, splits, share, blocks
 namespace {
 
 constexpr const char* kFormat = "gemm8 tuning table";
-constexpr int kVersion = 1;
 constexpr int kKernelSet = 1;  // changes only if a kernel's name comes to mean another kernel
 constexpr std::uintmax_t kSizeLimit = 16 << 20;
 
@@ -87,8 +86,9 @@ Entries File::parse(const std::optional<std::string>& contents) const try {
   if (!contents) return {};
   const Json table = Json::parse(*contents);
   if (!table.contains("format") || table["format"] != kFormat) fail("it is not a ", kFormat);
-  if (const int version = table.at("version"); version != kVersion)
-    fail("it has version ", version, ", but this gemm8 reads ", kVersion,
+  const int version = table.at("version");
+  if (version < 1 || version > kVersion)
+    fail("it has version ", version, ", but this gemm8 reads 1 to ", kVersion,
          version > kVersion ? " and needs an upgrade" : "");
   if (const std::string device = table.at("device"); device != device_name_)
     fail("it is for ", device, ", not ", device_name_);
@@ -97,8 +97,8 @@ Entries File::parse(const std::optional<std::string>& contents) const try {
 
   Entries entries;
   for (const Json& entry : table.at("entries").get_ref<const Json::array_t&>()) {
-    Case key;
-    visit_fields(key, [&](const char* name, auto& field) { entry.at(name).get_to(field); });
+    Case key;  // A field that an older version lacks keeps its default, which is how those entries were timed.
+    visit_fields(key, [&](const char* name, auto& field) { entry.at(name).get_to(field); }, version);
     key.m = token_range(key.m).second;
     const Json& plan = entry.at("plan");
     entries[key] = plan.is_null() ? std::nullopt : std::optional(plan.get<Winner>());

@@ -13,15 +13,15 @@ import gemm8
 from gemm8 import _core
 from gemm8._ops import planner
 from gemm8._timing import data
-from gemm8._tuning import search, session
+from gemm8._tuning import search, session, workload
 from gemm8._tuning.workload import Layer, Product, Workload
 from support import calls, streams
 from support.compare import assert_equals
-from support.formats import BF16, E4M3, MODES, OPERAND_PAIRS, name_of
+from support.formats import BF16, E4M3, FP32, MODES, OPERAND_PAIRS, name_of
 from support.products import Case
 from support.products import Product as CheckedProduct
 from support.tensors import full, normal, ones, weight
-from support.tuning import case_of
+from support.tuning import case_of, enter_runner_up
 from support.walk import SCALING_PAIRS
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -138,7 +138,8 @@ def test_the_tuners_product_has_the_callers_entry(device, types):
             case,
             accumulate=accumulate,
             batches=rng.choice([((), ()), ((3,), (3,)), ((2,), ())]),
-            activation=rng.choice([None, "swiglu"]),
+            activation=rng.choice([None, "swiglu", "relu"]),
+            addend=rng.choice([None, BF16]),
             out_type=rng.choice([BF16, E4M3]),
             constant_b=rng.random() < 0.5,
         )
@@ -146,6 +147,34 @@ def test_the_tuners_product_has_the_callers_entry(device, types):
         key = case_of(**arguments)
         product = Workload(Layer.of(key), device).product(key["m"])
         assert product.case == key, case
+
+
+@pytest.mark.usefixtures("free_planner")
+@pytest.mark.parametrize("entered", [*itertools.product([None, "gelu", "swiglu"], [False, True])], ids=str)
+def test_an_entry_serves_only_its_kind_of_output(device, entered):
+    def options(activation, adds):
+        addend = full((16, 256 if activation in ("swiglu", "geglu") else 512), 1, device, BF16)
+        return {"activation": activation, "addend": addend if adds else None}
+
+    a, b = ones(16, 512, 256, device)
+    if len(planner.candidates(a, b, **options(*entered))) < 2:
+        pytest.skip("needs two plans")
+    enter_runner_up(a, b, **options(*entered))
+    _core.forget_tuning()
+    assert "tuned" in gemm8.explain(a, b, **options(*entered))
+    for activation, timed_as in {None: None, "gelu": "gelu", "relu": "gelu", "geglu": "swiglu"}.items():
+        for adds in (False, True):
+            served = _core.is_tuned(planner.cuda_index(device), case_of(a, b, **options(activation, adds)))
+            assert served == ((timed_as, adds) == entered), (activation, adds)
+
+
+@pytest.mark.parametrize(("out", "terms"), [(BF16, BF16), (FP32, FP32), (E4M3, BF16)], ids=name_of)
+def test_what_is_timed_has_the_entrys_kind_of_output(device, monkeypatch, out, terms):
+    product, asked = Workload(Layer(32, 64, out=out, activated=True, addend=True), device).product(4), {}
+    monkeypatch.setattr(workload, "ask_planner", lambda *operands, **options: asked.update(options))
+    product.launcher(product.candidates[0].config)
+    assert (asked["activation"], asked["bias"].shape) == ("gelu", (32,))
+    assert (asked["addend"].dtype, asked["addend"].shape) == (terms, (1, 4, 32))
 
 
 @pytest.mark.parametrize("name", ["scaled_mm_fp8", "scaled_mm_two_outputs", "repack_b", "linear_weight_only", "mlp"])

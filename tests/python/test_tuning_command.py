@@ -14,7 +14,7 @@ from gemm8._ops import planner
 from gemm8._timing import data
 from gemm8._tuning import Layer
 from gemm8._tuning.model_config import decoder_layers
-from support.formats import BF16, FP16
+from support.formats import BF16, FP16, INT8
 from support.memory import capped_memory
 from support.tensors import normal, weight
 
@@ -70,38 +70,102 @@ def test_options_name_the_entry(device, capsys):
     assert traits == ["fp16", "int8", "fp32", "block", "fast", True, True]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "gemma"])
-def test_a_config_covers_what_the_converted_model_runs(device, capsys, tmp_path, model_type):
-    transformers = pytest.importorskip("transformers")
-    sizes = {name: value for name, value in TINY.items() if isinstance(value, int)}
-    config = transformers.AutoConfig.for_model(model_type, **sizes, head_dim=64, num_hidden_layers=1, vocab_size=300)
-    model = gemm8.convert(transformers.AutoModel.from_config(config, dtype=BF16).to(device)).eval()
-    config.save_pretrained(tmp_path)
-    assert tune(capsys, tmp_path, "--tokens", 5, "--device", device)[0] == 0
-    before = entries(device)
+@pytest.mark.parametrize("flags", ["", "--activated", "--addend", "--activated --addend --out e4m3"])
+def test_flags_name_the_kind_of_output(device, capsys, flags):
+    assert tune(capsys, "64x128", *flags.split(), "--tokens", 1, "--device", device)[0] == 0
+    (entry,) = entries(device)
+    assert (entry["activated"], entry["addend"]) == ("--activated" in flags, "--addend" in flags)
+
+
+def take_cases(device):
+    """What the table has entries for. It is then empty."""
+    cases = [entry | {"plan": None} for entry in entries(device)]
+    Path(_core.tuning_path(planner.cuda_index(device))).unlink()
+    _core.forget_tuning()
+    return cases
+
+
+def cases_run_by(model, device):
     with gemm8.autotune(), torch.no_grad():
         model(torch.arange(5, device=device)[None])
-    assert entries(device) == before
+    return take_cases(device)
+
+
+def tiny_model(folder, device, model_type, settings=(), **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {name: value for name, value in TINY.items() if isinstance(value, int)} | dict(settings)
+    config = transformers.AutoConfig.for_model(model_type, **sizes, head_dim=64, num_hidden_layers=1, vocab_size=300)
+    model = gemm8.convert(transformers.AutoModel.from_config(config, dtype=BF16).to(device), **options).eval()
+    config.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "options", "flags", "residuals"),
+    [
+        ("llama", {}, "", 1),
+        ("qwen3", {}, "", 1),
+        ("gemma", {}, "", 0),
+        ("llama", {"weight_dtype": INT8}, "--a int8 --b int8", 0),
+        ("llama", {"input_scaling": None}, "--a bf16", 0),
+    ],
+)
+def test_a_config_gives_what_the_converted_model_runs(device, capsys, tmp_path, model_type, options, flags, residuals):
+    run = cases_run_by(tiny_model(tmp_path, device, model_type, **options), device)
+    assert tune(capsys, tmp_path, *flags.split(), "--tokens", 5, "--device", device)[0] == 0
+    assert take_cases(device) == run
+    assert sum(case["addend"] for case in run) == residuals
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("mixtral", {}), ("qwen3_moe", {"num_experts": 8, "mlp_only_layers": [0]})],
+)
+def test_a_mixtures_config_covers_its_dense_products(device, capsys, tmp_path, model_type, settings):
+    run = cases_run_by(tiny_model(tmp_path, device, model_type, settings), device)
+    assert tune(capsys, tmp_path, "--tokens", 5, "--device", device)[0] == 0
+    tuned = take_cases(device)
+    assert [case for case in run if case not in tuned] == []
 
 
 @pytest.mark.parametrize(
-    "name", ["compressed-tensors-fp8", "compressed-tensors-fp8-block", "modelopt-block", "modelopt-per-channel"]
+    "name",
+    [
+        "compressed-tensors-fp8",
+        "compressed-tensors-fp8-block",
+        "compressed-tensors-fp8-dynamic",
+        "modelopt-block",
+        "modelopt-per-channel",
+    ],
 )
 def test_a_quantised_config_covers_what_the_loaded_model_runs(capsys, name):
     pytest.importorskip("transformers")
     folder = Path(__file__).parent / "fixtures" / "checkpoints" / name
     assert tune(capsys, folder, "--tokens", 5, "--device", "cpu")[0] == 0
-    before, model = entries("cpu"), gemm8.from_pretrained(folder, device="cpu")
-    with gemm8.autotune(), torch.no_grad():
-        model(torch.arange(5)[None])
-    assert entries("cpu") == before
+    tuned = take_cases("cpu")
+    assert [
+        case for case in cases_run_by(gemm8.from_pretrained(folder, device="cpu"), "cpu") if case not in tuned
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "addend"),
+    [
+        (checkpoints.BLOCK, True),
+        (checkpoints.BLOCK | {"scale_fmt": "ue8m0"}, False),
+        ({"quant_method": "fbgemm_fp8"}, False),
+    ],
+)
+def test_no_residual_is_added_where_a_norm_cannot_quantise(tmp_path, settings, addend):
+    assert decoder_layers(saved(tmp_path, TINY | {"quantization_config": settings}))[-1].addend == addend
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_llama_8b_has_four_products(tmp_path, encoding):
-    shapes = [(6144, 4096, False), (28672, 4096, True), (4096, 4096, False), (4096, 14336, False)]
-    wanted = [Layer(n, k, gated=gated, constant_b=True) for n, k, gated in shapes]
+    shapes = [(6144, 4096, {}), (28672, 4096, {"gated": True}), (4096, 4096, {}), (4096, 14336, {"addend": True})]
+    wanted = [Layer(n, k, constant_b=True, **traits) for n, k, traits in shapes]
     assert decoder_layers(saved(tmp_path, LLAMA_8B, encoding)) == wanted
 
 
@@ -139,6 +203,7 @@ def test_a_bad_config_is_named(capsys, tmp_path, tuning_folder, config, cause):
         ("0x16", "a weight's shape such as"),
         ("16x16 --device cuda:99", "--device is cuda:99"),
         ("15x16 --gated", "odd number of rows"),
+        ("16x16 --gated --activated", "--activated is for a product with no gate"),
         ("16x16 --a int8", "int8"),
         ("16x16 4096000x4096000", "4096000x4096000 is not tuned for 4096 tokens, because that needs"),
         ("409600x409600 --a fp32 --b fp32 --tokens 999999999", "409600x409600"),

@@ -80,12 +80,37 @@ def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
         monkeypatch.delenv(variable)
 
 
-def test_version_1_opens(table):
-    sample = json.loads((FIXTURES / "tuning-table-1.json").read_bytes())
+def open_sample(table, version):
+    """Makes the sample the device's table. Returns a plan under it, and its entries with the fields of today."""
+    sample = json.loads((FIXTURES / f"tuning-table-{version}.json").read_bytes())
     with no_warning():
         plan = table.plan_with(sample | {"device": table.document["device"]})
-    assert all(_core.is_tuned(planner.cuda_index(table.device), entry) for entry in sample["entries"])
+    return plan, [{"activated": False, "addend": False} | entry for entry in sample["entries"]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_opens_whole(table, version):
+    plan, entries = open_sample(table, version)
+    assert all(_core.is_tuned(planner.cuda_index(table.device), entry) for entry in entries)
     assert table.device.type == "cuda" or (plan.startswith("cpu_portable") and "tuned" in plan)
+
+
+def test_version_1_serves_only_what_it_was_timed_on(table):
+    _, entries = open_sample(table, 1)
+    others = [entry | {field: True} for entry in entries for field in ("activated", "addend")]
+    assert not any(_core.is_tuned(planner.cuda_index(table.device), entry) for entry in others)
+    assert "tuned" not in gemm8.explain(*table.operands, activation="gelu")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_new_entries_join_all_those_of_a_stored_table(table, version):
+    _, old = open_sample(table, version)
+    with no_warning(), gemm8.autotune():
+        assert_equals(gemm8.scaled_mm(*table.operands, activation="relu"), 256)
+    merged = json.loads(table.path.read_bytes())
+    (new,) = [entry for entry in merged["entries"] if entry not in old]
+    assert (merged["version"], len(merged["entries"])) == (2, len(old) + 1)
+    assert new | {"plan": old[0]["plan"]} == old[0] | {"activated": True}
 
 
 def test_a_writer_keeps_what_others_wrote_meanwhile(table):
@@ -110,7 +135,8 @@ UNUSABLE = {
     "another_programs": lambda good: {"version": 1, "entries": []},
     "another_devices": lambda good: good | {"device": "NVIDIA A100"},
     "another_kernel_set": lambda good: good | {"kernel_set": 2},
-    "newer": lambda good: good | {"version": 2},
+    "newer": lambda good: good | {"version": 3},
+    "version_0": lambda good: good | {"version": 0},
     "a_field_is_missing": lambda good: good | {"entries": [*good["entries"], {"m": 8}]},
     "a_field_is_text": lambda good: good | {"entries": [good["entries"][0] | {"n": "512"}]},
 }

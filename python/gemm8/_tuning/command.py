@@ -20,6 +20,7 @@ from gemm8._tuning.session import default_device, tune, unsaved_error
 from gemm8._tuning.workload import DTYPES, Layer, Workload
 
 _SIZE = "([1-9][0-9]{0,8})"
+_TRAITS = ("scales", "accumulate", "gated", "constant_b", "activated", "addend")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,15 +36,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accumulate", choices=get_args(Accumulate), help="(default: precise)")
     add("--gated", action="store_const", const=True, help="N counts the gate's rows and the up projection's")
     add("--constant-b", action="store_const", const=True, help="the weight is promised constant, as modules do")
+    add("--activated", action="store_const", const=True, help="the result has an activation with no gate, such as GELU")
+    add("--addend", action="store_const", const=True, help="a matrix, such as a residual, is added to the result")
 
 
 def main(args: argparse.Namespace) -> int:
     device = _device(args.device)
-    given: dict[str, Any] = {name: getattr(args, name) for name in ("scales", "accumulate", "gated", "constant_b")}
+    given: dict[str, Any] = {name: getattr(args, name) for name in _TRAITS}
     given |= {name: DTYPES.get(getattr(args, name)) for name in ("a", "b", "out")}
     given = {name: value for name, value in given.items() if value is not None}
-    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target)))
+    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target, given)))
     for layer in layers:
+        if layer.gated and layer.activated:
+            raise Error(f"{layer} cannot exist: --activated is for a product with no gate. Tune the two kinds apart.")
         if layer.gated and layer.n % 2:
             raise Error(f"{layer} has an odd number of rows. Count the gate's and the up projection's together.")
         check_size(layer, max(last for _, last in args.tokens), device)
@@ -68,10 +73,11 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _layers(target: str) -> list[Layer]:
+def _layers(target: str, given: dict[str, Any]) -> list[Layer]:
     if shape := re.fullmatch("([1-9][0-9]{0,99})x([1-9][0-9]{0,99})", target, re.IGNORECASE):
         return [Layer(int(shape[1]), int(shape[2]))]
-    return decoder_layers(Path(target))
+    fp8 = {DTYPES["e4m3"], DTYPES["e5m2"]}
+    return decoder_layers(Path(target), fp8={given[name] for name in ("a", "b") if name in given} <= fp8)
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

@@ -45,6 +45,8 @@ class Layer:
     constant_b: bool = False
     row_major: bool = False  # the weight lies as [K, N]
     batch: int = 1
+    activated: bool = False  # by an activation that has no gate
+    addend: bool = False
 
     @classmethod
     def of(cls, case: Case) -> "Layer":
@@ -56,19 +58,16 @@ class Layer:
     def width(self) -> int:
         return self.n // 2 if self.gated else self.n
 
-    def options(self, out: Tensor) -> dict[str, Any]:
-        """The keywords of a `scaled_mm` that has this layer's entry in the table."""
-        return {
-            "out": out,
-            "activation": "swiglu" if self.gated else None,
-            "accumulate": self.accumulate,
-            "constant_b": self.constant_b,
-        }
+    @property
+    def term_dtype(self) -> torch.dtype:
+        """Of its bias and its addend."""
+        return torch.bfloat16 if self.out.itemsize == 1 else self.out
 
     def least_bytes(self, tokens: int) -> int:
         """What tuning it holds at once, at least: the weight and a copy, the tokens, and the result, in float32 too."""
+        each_result = self.out.itemsize + 8 + (self.term_dtype.itemsize if self.addend else 0)
         weights, inputs = 2 * self.n * self.k * self.b.itemsize, tokens * self.k * self.a.itemsize
-        return self.batch * (weights + inputs + tokens * self.width * (self.out.itemsize + 8))
+        return self.batch * (weights + inputs + tokens * self.width * each_result)
 
     def __str__(self) -> str:
         usual = asdict(Layer(self.n, self.k))
@@ -99,14 +98,24 @@ class Workload:
     def product(self, tokens: int) -> "Product":
         layer = self.layer
         a = self._random(tokens, layer.a, "row" if layer.scales == "row" else "group")
-        return Product(self, a, torch.empty((layer.batch, tokens, layer.width), dtype=layer.out, device=self.device))
+        out = torch.empty((layer.batch, tokens, layer.width), dtype=layer.out, device=self.device)
+        options = {
+            "activation": "swiglu" if layer.gated else "gelu" if layer.activated else None,
+            "bias": self._normal((layer.width,), layer.term_dtype) if layer.activated else None,
+            "addend": self._normal(out.shape, layer.term_dtype) if layer.addend else None,
+            "accumulate": layer.accumulate,
+            "constant_b": layer.constant_b,
+        }
+        return Product(self, a, out, options)
+
+    def _normal(self, shape: tuple[int, ...], dtype: torch.dtype, deviation: float = 1) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, deviation, generator=self._generator)
 
     def _random(self, rows: int, dtype: torch.dtype, scaling: Scaling, deviation: float = 1) -> Operand:
         """Normal values, since a GPU's speed depends on them, in rows that the kernels read in place."""
         k, eight_bit = self.layer.k, dtype.itemsize == 1
         shape = (self.layer.batch, rows, k + -k % _ROW_ALIGNMENT)
-        values = torch.empty(shape, dtype=torch.bfloat16 if eight_bit else dtype, device=self.device)
-        values.normal_(0, deviation, generator=self._generator)
+        values = self._normal(shape, torch.bfloat16 if eight_bit else dtype, deviation)
         if eight_bit:
             stored = quantize(values, scaling, dtype)
             return Quantized(stored.data[..., :k], stored.scale)
@@ -120,9 +129,10 @@ def _row_major(weight: Operand) -> Operand:
 
 
 class Product:
-    def __init__(self, workload: Workload, a: Operand, out: Tensor) -> None:
+    def __init__(self, workload: Workload, a: Operand, out: Tensor, options: dict[str, Any]) -> None:
+        """`options` are the keywords that give a `scaled_mm` the layer's entry in the table."""
         self.workload, self._a, self._out = workload, a, out
-        self._options = workload.layer.options(out)
+        self._options = options | {"out": out}
         found = planner.candidates(a, workload.weight, **self._options)
         self.candidates = sorted(found, key=lambda candidate: candidate.microseconds)  # The first is the default plan.
 
