@@ -8,142 +8,134 @@
 #include <fstream>
 #include <iomanip>
 #include <iostream>
-#include <map>
+#include <numeric>
 #include <random>
 #include <regex>
 #include <sstream>
 
-#include "cuda/hopper/cost.h"
+#include "trials.h"
 
 namespace gemm8::detail::hopper {
 namespace {
 
 using Constants = std::array<double, sizeof(CostModel) / sizeof(double)>;
-using Row = std::map<std::string, std::string>;
+using Vector = std::vector<double>;
 
-struct Trial {
-  Variant variant;
-  Config config;
-  double measured;
-};
+constexpr std::size_t kConstants = Constants().size();
+constexpr double kInertia = 0.02;  // keeps the constants that the data say little about
+constexpr Constants kStart = std::bit_cast<Constants>(CostModel{});
 
-struct Shape {
-  Problem problem;
-  std::vector<Trial> trials;
-};
-
-std::vector<Row> read_rows(const std::string& path) {
-  std::ifstream file(path);
-  if (!file) throw std::runtime_error("cannot read " + path);
-  std::vector<std::string> columns;
-  std::vector<Row> rows;
-  for (std::string line; std::getline(file, line);) {
-    std::istringstream stream(line);
-    std::vector<std::string> cells;
-    for (std::string cell; std::getline(stream, cell, ',');) cells.push_back(cell);
-    if (columns.empty()) {
-      columns = cells;
-      continue;
-    }
-    Row& row = rows.emplace_back();
-    for (std::size_t i = 0; i < std::min(cells.size(), columns.size()); ++i) row[columns[i]] = cells[i];
-  }
-  return rows;
-}
-
-Problem problem_of(const Row& row) {
-  const std::string& types = row.at("types");
-  const auto type_at = [&](std::size_t start) {
-    return types.compare(start, 4, "bf16") == 0 ? DType::bf16 : DType::e4m3;  // only the size counts
-  };
-  Problem problem;
-  problem.m = std::stoi(row.at("m"));
-  problem.n = std::stoi(row.at("n"));
-  problem.k = std::stoi(row.at("k"));
-  problem.batch.count = std::stoi(row.at("batch"));
-  problem.constant_b = row.at("constant_b") == "1";
-  problem.a = {.row_stride = problem.m > 1 ? problem.k : 0, .col_stride = 1, .dtype = type_at(0)};
-  problem.weights[0].b = {.row_stride = problem.k, .col_stride = 1, .dtype = type_at(types.find('*') + 1)};
-  problem.out.dtype = DType::bf16;
-  return problem;
-}
-
-/// By their shapes. Other kernels' rows, and plans that did not run, are left out.
-void add_trials(const std::string& path, std::map<std::string, Shape>& shapes) {
-  const std::regex kernel(R"((wide|skinny)_\w+?_(\d+)x(\d+)(_chained|_block|_group)?)");
-  for (const Row& row : read_rows(path)) {
-    std::smatch name;
-    if (!std::regex_match(row.at("kernel"), name, kernel) || row.at("measured_us").empty()) continue;
-    const auto number = [&](const char* column) { return std::stoi(row.at(column)); };
-    std::string key = path + ' ';  // times from different runs do not compare
-    for (const char* column : {"types", "batch", "m", "n", "k", "constant_b"}) key += row.at(column) + ' ';
-    Shape& shape = shapes.try_emplace(key, problem_of(row)).first->second;
-    const Sum sum = name[4] == "_chained" ? Sum::chained
-                    : name[4] == "_block" ? Sum::block_scaled
-                    : name[4] == "_group" ? Sum::group_scaled
-                                          : Sum::promoted;
-    const auto share = static_cast<Share>(std::ranges::find(kShareNames, row.at("share")) - kShareNames.begin());
-    shape.trials.push_back(
-        {{name[1] == "wide" ? Family::wide : Family::skinny, shape.problem.a.dtype, shape.problem.weights[0].b.dtype,
-          std::stoi(name[2]), std::stoi(name[3]), sum},
-         {{}, number("tile_n"), number("splits"), share, number("stages"), number("blocks"), number("band")},
-         std::stod(row.at("measured_us"))});
-  }
-}
-
-struct Score {
-  double loss;   // the time of the plan that the model picks, over the best plan's
-  double error;  // in log time, weighted to the fastest plans, and mostly without what the shape's plans have in common
-};
-
-Score score(const Shape& shape, const CostModel& model) {
+/// Returns the time of the plan that the model picks, over the best plan's. Adds each plan's error in log time to
+/// `errors`, weighted to the fastest plans, and mostly without what all the shape's plans have in common.
+double judge(const Shape& shape, const Constants& constants, Vector& errors) {
   static const DeviceInfo h100{Device::cuda(), "H100", 90, 132};
+  constexpr double kOtherKernel = 1.6, kCommonShare = 0.7;
+  const auto model = std::bit_cast<CostModel>(constants);
   const double best = std::ranges::min(shape.trials, {}, &Trial::measured).measured;
-  double least = INFINITY, picked = 0, weights = 0, sum = 0, squares = 0;
+  const auto weight_of = [&](const Trial& trial) {
+    const double ratio = best / trial.measured, fourth = ratio * ratio * ratio * ratio;
+    return std::max(0.03, fourth * fourth);
+  };
+  const std::size_t first = errors.size();
+  double least = INFINITY, picked = 0, weights = 0, sum = 0;
   for (const Trial& trial : shape.trials) {
     const double estimate = estimate_microseconds(trial.variant, shape.problem, h100, trial.config, model);
     if (estimate < least) least = estimate, picked = trial.measured;
-    const double weight = std::max(0.02, std::pow(best / trial.measured, 8)),
-                 error = std::log(estimate / trial.measured);
-    weights += weight, sum += weight * error, squares += weight * error * error;
+    errors.push_back(std::log(std::max(estimate + (shape.apart ? kOtherKernel : 0), 0.1) / trial.measured));
+    weights += weight_of(trial), sum += weight_of(trial) * errors.back();
   }
-  return {picked / best, std::sqrt(squares / weights - 0.9 * (sum / weights) * (sum / weights))};
+  for (std::size_t i = 0; i < shape.trials.size(); ++i)
+    errors[first + i] =
+        (errors[first + i] - kCommonShare * sum / weights) * std::sqrt(weight_of(shape.trials[i]) / weights);
+  return picked / best;
 }
 
-/// A random search, since wrong picks have no gradient.
-Constants fit(const std::map<std::string, Shape>& shapes) {
-  constexpr int kTries = 30000;
-  constexpr double kInertia = 0.01;  // keeps the constants that the data say little about
-  const auto start = std::bit_cast<Constants>(CostModel{});
-  Constants best = start;
+double dot(const Vector& x, const Vector& y) { return std::inner_product(x.begin(), x.end(), y.begin(), 0.0); }
+
+struct Verdict {
+  Verdict(const Shapes& shapes, const Constants& constants) {
+    for (const auto& [key, shape] : shapes) {
+      const double loss = judge(shape, constants, errors) - 1;
+      wrong_picks += loss * (1 + 10 * loss);
+    }
+    for (std::size_t i = 0; i < kConstants; ++i) errors.push_back(kInertia * std::log(constants[i] / kStart[i]));
+  }
+  double squares() const { return dot(errors, errors); }
+
+  Vector errors;
+  double wrong_picks = 0;
+};
+
+/// Gaussian elimination, on a positive definite matrix whose rows end with the right-hand side.
+Vector solve(std::vector<Vector> rows) {
+  for (std::size_t pivot = 0; pivot < rows.size(); ++pivot)
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      const double factor = row == pivot ? 0 : rows[row][pivot] / rows[pivot][pivot];
+      for (std::size_t col = pivot; col <= rows.size(); ++col) rows[row][col] -= factor * rows[pivot][col];
+    }
+  Vector solution(rows.size());
+  for (std::size_t i = 0; i < rows.size(); ++i) solution[i] = rows[i].back() / rows[i][i];
+  return solution;
+}
+
+/// Levenberg and Marquardt's least squares, on the constants' logarithms, which keeps them positive.
+Constants fit_times(const Shapes& shapes) {
+  constexpr int kRounds = 16;
+  constexpr double kNudge = 1e-3;
+  Constants best = kStart;
+  double damping = 0.1;
+  for (int round = 0; round < kRounds; ++round) {
+    const Verdict now(shapes, best);
+    std::vector<Vector> slopes;
+    for (std::size_t i = 0; i < kConstants; ++i) {
+      Constants nudged = best;
+      nudged[i] *= std::exp(kNudge);
+      Vector& slope = slopes.emplace_back(Verdict(shapes, nudged).errors);
+      std::ranges::transform(slope, now.errors, slope.begin(), [](double x, double y) { return (x - y) / kNudge; });
+    }
+    std::vector<Vector> equations(kConstants);
+    for (std::size_t i = 0; i < kConstants; ++i) {
+      for (const Vector& slope : slopes) equations[i].push_back(dot(slopes[i], slope));
+      equations[i].push_back(-dot(slopes[i], now.errors));
+      equations[i][i] += damping;
+    }
+    const Vector step = solve(equations);
+    Constants next = best;
+    for (std::size_t i = 0; i < kConstants; ++i) next[i] *= std::exp(step[i]);
+    const bool better = Verdict(shapes, next).squares() < now.squares();
+    if (better) best = next;
+    damping *= better ? 0.4 : 8;
+  }
+  return best;
+}
+
+/// A random search from there, since wrong picks have no gradient.
+Constants fit_picks(const Shapes& shapes, Constants best) {
+  constexpr int kTries = 4000;
+  constexpr double kErrorWeight = 8;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed,cert-msc51-cpp): the same data give the same fit
   std::normal_distribution normal;
-
   const auto objective = [&](const Constants& constants) {
-    double total = 0;
-    for (std::size_t i = 0; i < start.size(); ++i) total += kInertia * std::pow(std::log(constants[i] / start[i]), 2);
-    for (const auto& [key, shape] : shapes) {
-      const auto [loss, error] = score(shape, std::bit_cast<CostModel>(constants));
-      total += error + (loss - 1) * (1 + 25 * (loss - 1));
-    }
-    return total;
+    const Verdict verdict(shapes, constants);
+    return kErrorWeight * verdict.squares() + verdict.wrong_picks;
   };
   double least = objective(best);
   for (int i = 0; i < kTries; ++i) {
     Constants next = best;
-    const double step = i % 2 ? 0.3 : 0.05;
-    for (int change = 0; change <= i % 3; ++change) next[random() % next.size()] *= std::exp(step * normal(random));
+    const double step = i % 2 ? 0.25 : 0.04;
+    for (int change = 0; change <= i % 3; ++change) next[random() % kConstants] *= std::exp(step * normal(random));
     if (const double value = objective(next); value < least) least = value, best = next;
   }
   return best;
 }
 
-void report(const std::map<std::string, Shape>& shapes, const CostModel& model) {
+void report(const Shapes& shapes, const Constants& constants) {
   double total = 0;
+  Vector unused;
   for (const auto& [key, shape] : shapes) {
-    const double loss = score(shape, model).loss;
+    const double loss = judge(shape, constants, unused);
     total += loss;
-    if (loss > 1.06) std::cout << key << "takes " << loss << " times its best plan's time\n";
+    if (loss > 1.1) std::cout << key << "takes " << loss << " times its best plan's time\n";
   }
   std::cout << "The picks take " << total / static_cast<double>(shapes.size()) << " times as long as the best plans.\n";
 }
@@ -168,10 +160,10 @@ void rewrite(const std::string& path, const Constants& constants) {
 int main(int count, char** arguments) try {
   using namespace gemm8::detail::hopper;
   if (count < 3) throw std::runtime_error("give the cost model's header, then the sweep's CSV files");
-  std::map<std::string, Shape> shapes;
+  Shapes shapes;
   for (int i = 2; i < count; ++i) add_trials(arguments[i], shapes);
-  const Constants constants = fit(shapes);
-  report(shapes, std::bit_cast<CostModel>(constants));
+  const Constants constants = fit_picks(shapes, fit_times(shapes));
+  report(shapes, constants);
   rewrite(arguments[1], constants);
 } catch (const std::exception& error) {
   std::cerr << "fit_costs: " << error.what() << '\n';

@@ -53,9 +53,30 @@ void for_random_problems(int rounds, Check check) {
 }
 
 TEST(Planner, PicksAFamilyByTheNumberOfTokens) {
-  EXPECT_THAT(kernel_for(problem_of(1, 4096, 4096)), StartsWith("skinny"));
+  EXPECT_THAT(kernel_for(problem_of(1, 1024, 8192)), StartsWith("skinny"));
   EXPECT_THAT(kernel_for(problem_of(4096, 4096, 4096)), StartsWith("wide"));
+  EXPECT_THAT(kernel_for(problem_of(520, 4096, 8192)), StartsWith("turned"));
   EXPECT_GT(choose(problem_of(16, 256, 16384), kH100).config.splits, 1);
+}
+
+TEST(Planner, ChoosesAlikeWithAndWithoutConstantWeights) {
+  for_random_problems(40, [](Problem problem, const DeviceInfo& device) {
+    const Config without = choose(problem, device).config;
+    problem.constant_b = true;
+    ASSERT_EQ(choose(problem, device).config, without);
+  });
+}
+
+TEST(Planner, CountsTheOutputsWork) {
+  const auto estimate = [](const Problem& problem) {
+    return std::ranges::min(candidates(problem, kH100), {}, &Candidate::microseconds).microseconds;
+  };
+  const Problem plain = problem_of(4096, 4096, 1024);
+  Problem activated = plain, added = plain;
+  activated.activation = {Curve::gelu};
+  added.addend = plain.out;
+  EXPECT_GT(estimate(activated), estimate(plain));
+  EXPECT_GT(estimate(added), estimate(plain));
 }
 
 TEST(Planner, GivesOtherGpusThePortableKernel) {
@@ -118,6 +139,21 @@ TEST(Schedule, DividesSmallNumbersExactlyUpToTheirLimit) {
         ASSERT_EQ(hopper::SmallDivisor(divisor).divide(remainder), dividend / divisor) << dividend << " / " << divisor;
         ASSERT_EQ(remainder, dividend % divisor);
       }
+}
+
+TEST(Schedule, SharesOutEveryStepOfASplitOnce) {
+  for (const int splits : {1, 2, 3, 8})
+    for (const int steps : {8, 9, 31}) {
+      const hopper::Schedule schedule{1, 1, 1, 1, splits, steps / splits, steps % splits, 1, 1, 1, {1, 1, 1}};
+      int next = 0;
+      for (int rank = 0; rank < splits; ++rank) {
+        const hopper::WorkItem item = schedule.item(0, rank, 1);
+        EXPECT_EQ(std::tuple(item.steps.first, item.part, item.parts), std::tuple(next, rank, splits));
+        EXPECT_TRUE(item.first && item.last);
+        next += item.steps.count;
+      }
+      EXPECT_EQ(next, steps);
+    }
 }
 
 TEST(Schedule, VisitsEveryTileOnce) {

@@ -67,6 +67,15 @@ def test_ragged_shapes(device, kernel_prefix, types, scalings, activation):
     check_runs(runs(cases, device, kernel_prefix, variant), device)
 
 
+@every_scaling
+@plain_and_gated
+@pytest.mark.parametrize("shapes", [LONG_K, OTHER_SHAPES], ids=["long", "other"])
+def test_ragged_shapes_with_a_16_bit_output(gpu, request, shapes, scalings, activation):
+    """`turned` writes no other."""
+    cases = shaped(shapes, scalings=scalings, activation=activation, out_type=BF16)
+    check_runs(runs(cases, gpu, request.config.getoption("--kernels"), variant), gpu)
+
+
 @pytest.mark.slow
 def test_the_shapes_reach_every_kernel(device, kernel_prefix):
     """The tests of ragged shapes, streams and graphs all run every kernel that LONG_K reaches."""
@@ -75,7 +84,7 @@ def test_the_shapes_reach_every_kernel(device, kernel_prefix):
         for types in OPERAND_PAIRS
         for scalings in SCALING_PAIRS
         for activation in (None, "swiglu")
-        for case in shaped(LONG_K, types=types, scalings=scalings, activation=activation)
+        for case in shaped(LONG_K, types=types, scalings=scalings, activation=activation, out_type=BF16)
     ]
     assert_table_reached(runs(cases, device, kernel_prefix, path), device, kernel_prefix)
 
@@ -104,7 +113,7 @@ def test_epilogues(device, kernel_prefix, types, scalings, epilogue):
     check_runs(runs(cases, device, kernel_prefix, path), device)
 
 
-# With the usual 16-bit output, `wide` stages whole tiles. A last tile of 8n columns is clipped by TMA; any other takes
+# With the usual 16-bit output, `wide` keeps whole tiles in its outboxes. A last tile of 8n columns is clipped by TMA; any other takes
 # the general epilogue, between plain ones. K is in steps of the pipeline, the longest enough for six splits.
 PLAIN_SHAPES = (
     (300, 776, 1),
@@ -121,22 +130,64 @@ PLAIN_OPERANDS = {
 }
 
 
+one_and_many_tiles = pytest.mark.parametrize("max_sms", [0, 4], ids=["one_tile_a_block", "many_tiles_a_block"])
+
+
+def on_hopper(family, device):
+    return family if any(name.startswith(family) for name in planner.kernel_names(device)) else ""
+
+
 @pytest.mark.parametrize("operands", PLAIN_OPERANDS)
 @pytest.mark.parametrize("bias", [None, FP32], ids=["unbiased", "biased"])
-@pytest.mark.parametrize("max_sms", [0, 4], ids=["one_tile_a_block", "many_tiles_a_block"])
+@one_and_many_tiles
 def test_plain_outputs(device, kernel_prefix, operands, bias, max_sms):
     usual = Case(0, 0, 0, bias=bias, **PLAIN_OPERANDS[operands])
     step = 128 // usual.types[1].itemsize
     cases = [replace(usual, m=m, n=n, k=steps * step - 16) for m, n, steps in PLAIN_SHAPES]
     cases.append(replace(cases[0], m=140, n=264, batches=((3,), (3,)), constant_b=True))
-    has_wide = any(name.startswith("wide") for name in planner.kernel_names(device))
-    prefix = kernel_prefix or ("wide" if has_wide else "")
+    prefix = kernel_prefix or on_hopper("wide", device)
     with gemm8.configure(max_sms=max_sms):
         chosen = runs(cases, device, prefix, variant)
         if prefix == "wide":
-            assert {run.config.share for run in chosen} == {"nothing", "weights", "tokens"}
+            assert {run.config.share for run in chosen} == {"nothing", "weights", "tokens", "both", "tokens_by_four"}
             assert max_sms or any(run.config.splits > 1 for run in chosen)
         check_runs(chosen, device)
+
+
+OUTBOX_OUTPUTS = {
+    "plain": {},
+    "fp16": {"out_type": FP16, "bias": FP16, "addend": FP16, "out_scale": 0.5},
+    "residual": {"bias": BF16, "addend": BF16},
+    "in_place": {"addend": "out"},
+    "misaligned_addend": {"addend": BF16, "term_layout": LAYOUTS["offset"]},
+    "misaligned_out": {"addend": BF16, "out_layout": LAYOUTS["offset"]},
+    "gelu": {"activation": "gelu", "bias": FP32},
+    "gelu_and_residual": {"activation": "gelu_tanh", "addend": BF16},
+    "swiglu": {"activation": "swiglu"},
+    "swiglu_and_residual": {"activation": "swiglu", "bias": BF16, "addend": BF16},
+    "block_residual": {"scalings": ("group", "block"), "addend": BF16},
+}
+ONLY_WIDE_OUTPUTS = {
+    "e4m3": {"out_type": E4M3, "activation": "silu", "out_scale": 0.01},
+    "gated_e4m3": {"out_type": E4M3, "activation": "geglu", "out_scale": 0.01, "amax": True},
+    "fp32": {"out_type": FP32, "bias": FP32},
+    "fp32_in_place": {"out_type": FP32, "addend": "out"},
+}
+OUTBOX_RUNS = [("turned", name) for name in OUTBOX_OUTPUTS] + [
+    ("wide", name) for name in OUTBOX_OUTPUTS | ONLY_WIDE_OUTPUTS
+]
+
+
+@pytest.mark.parametrize(("family", "output"), OUTBOX_RUNS)
+@one_and_many_tiles
+def test_outputs_that_pass_through_outboxes(gpu, request, family, output, max_sms):
+    """Every tile and cluster, with a K that leaves the producer time to store a tile and one that does not."""
+    usual = replace(Case(0, 0, 0, out_type=BF16), **(OUTBOX_OUTPUTS | ONLY_WIDE_OUTPUTS)[output])
+    cases = [replace(usual, m=m, n=n, k=k) for m, n, k in ((377, 1040, 1136), (250, 523, 240))]
+    cases.append(replace(usual, m=70, n=272, k=368, batches=((2, 1), (2,))))
+    prefix = request.config.getoption("--kernels") or on_hopper(family, gpu)
+    with gemm8.configure(max_sms=max_sms):
+        check_runs(runs(cases, gpu, prefix, variant), gpu)
 
 
 def on_a_side_stream(arguments):

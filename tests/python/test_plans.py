@@ -39,7 +39,7 @@ def kernel_of(plan, device):
 def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
     kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
     assert kernel.startswith(
-        kernel_prefix or (("wide", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_")
+        kernel_prefix or (("wide", "turned", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_")
     )
 
 
@@ -55,13 +55,17 @@ def test_explain_names_a_forced_kernel(device):
 @pytest.mark.parametrize("m", [1, 16, 4099])
 def test_ragged_but_aligned_operands_run_on_hopper_kernels_with_no_copy(hopper, m, scalings, types):
     plan = explain(Case(m, 4099, 4100, types, scalings, out_type=BF16), hopper)
-    assert kernel_of(plan, hopper).startswith(("wide", "skinny", "direct")), plan
+    assert kernel_of(plan, hopper).startswith(("wide", "turned", "skinny", "direct")), plan
     assert (copies(plan), plan.workspace_bytes) == ([], 0), plan
 
 
 def test_few_tokens_are_skinny_and_many_are_wide(hopper):
     assert kernel_of(explain(Case(1, 4096, 4096), hopper), hopper).startswith("skinny")
     assert kernel_of(explain(Case(4096, 4096, 4096), hopper), hopper).startswith("wide")
+
+
+def test_tokens_just_past_a_multiple_of_128_are_turned(hopper):
+    assert kernel_of(explain(Case(520, 4096, 8192, out_type=BF16), hopper), hopper).startswith("turned")
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed", "offset", "stepped"])

@@ -63,6 +63,14 @@ def test_blocks_that_run_several_tiles(device, kernel_prefix, operand_type, scal
         check_runs(runs([case], device, kernel_prefix, lambda _, config: (config.kernel, config.share)), device)
 
 
+@pytest.mark.parametrize("options", [{"addend": BF16}, {"activation": "swiglu"}], ids=["residual", "gated"])
+def test_shortcuts_on_several_tiles(device, kernel_prefix, options):
+    """The addend of one tile is loaded into the outboxes that the tile before has just left."""
+    case = replace(bare_case(250, **options), n=528, k=144)
+    with gemm8.configure(max_sms=2):
+        check_runs(runs([case], device, kernel_prefix, lambda _, config: config.kernel), device)
+
+
 @pytest.mark.parametrize("m", [5, 261])
 def test_rare_epilogue(device, m):
     case = bare_case(m, activation="gelu", addend=BF16, out_scale=0.1, amax=True, batches=((2,), (2,)))

@@ -126,9 +126,11 @@ struct Launch {
     const double zero_rows = items.across > 1 && problem.m > variant.tile_m && !problem.segmented()
                                  ? round_up(problem.m, variant.tile_m) - problem.m
                                  : 0;
-    const double loads = slower(
-        std::max(straddling(), model.tiled_load_per_row * (variant.tile_n + token_rows)) + model.zero_row * zero_rows,
-        steps > config.stages || tiles > 1 ? latency / (config.stages - 1) : 0);
+    const double load_per_row = variant.rows() == kWgmmaRows ? model.lone_load_per_row : model.tiled_load_per_row;
+    const double loads =
+        slower(std::max(straddling(), load_per_row * (variant.tile_n + model.token_load_cost * token_rows)) +
+                   model.zero_row * zero_rows,
+               steps > config.stages || tiles > 1 ? latency / (config.stages - 1) : 0);
     const bool one_row_of_tiles = items.along_m * items.down == 1;
     const double rows_from_l2 =
         variant.tile_n * lines_of(problem.weights[0].b) * (items.down > 1 ? model.shared_weights_cost : 1) +
@@ -138,12 +140,16 @@ struct Launch {
                                 : 1);
     // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
     const double crowding = items.cluster > 1 && busy > 0.5 ? busy + (1 - busy) * model.crowding : busy;
-    const double from_l2 = model.l2_per_row * rows_from_l2 * crowding;
+    const double from_l2 = model.l2_per_row * rows_from_l2 * std::pow(crowding, model.crowding_power) *
+                           (tiles > 1 ? model.later_waves_l2_cost : 1) * (config.splits > 1 ? model.split_l2_cost : 1) *
+                           (1 + model.readers_cost * std::log2(std::clamp(items.along_m, 1, 8)));
     const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
     const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
                                            : model.turned_tile + model.turned_tile_per_column * width);
     const double finish = finishing() * width * (variant.wide() ? 1 : model.turned_finish_cost);
-    const double work = tiles * steps * step + (tiles - 1) * (between + finish);
+    // In a last wave that is not full, the blocks that are left run faster.
+    const double waves = tiles - (tiles > 1 ? model.last_wave_gain * (tiles - all_tiles / config.blocks) : 0);
+    const double work = waves * steps * step + (tiles - 1) * (between + finish);
 
     const double start = variant.wide()                 ? model.wide_start
                          : variant.rows() == kWgmmaRows ? model.lone_start

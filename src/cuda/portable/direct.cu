@@ -290,7 +290,7 @@ class DirectKernel final : public Kernel {
 
   /// In microseconds, on the scale of the Hopper kernels' estimates. Every tile reads its operands from L2 by itself.
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 1.6, kLaterTurn = 1.3, kPerTile = 0.45, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 5e6;
+    constexpr double kStart = 1.9, kLaterTurn = 1.3, kPerTile = 0.15, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 5e6;
     constexpr double kWorthwhile = 20;  // beyond this, and with many tokens, tiles that share their operands are faster
     const dim3 grid = tiles_of(problem);
     const double tiles = 1.0 * grid.x * grid.y * grid.z, row_bytes = 1.0 * problem.k * size_of(problem.a.dtype);
