@@ -156,6 +156,21 @@ TEST(Schedule, SharesOutEveryStepOfASplitOnce) {
     }
 }
 
+TEST(Schedule, SplitsOnlyTheLastWave) {
+  constexpr int kTiles = 14, kPairs = 3, kWholeEntries = 6, kSteps = 9;
+  hopper::Schedule schedule{1, 1, kTiles - kWholeEntries, kPairs, 2, kSteps / 2, kSteps % 2, 1, 1, 1, {kTiles, 1, 1}};
+  schedule.whole_entries = kWholeEntries;
+  std::vector<int> steps_done(kTiles);
+  for (int index = 0; index < schedule.items; ++index)
+    for (int rank = 0; rank < 2; ++rank) {
+      const hopper::WorkItem item = schedule.item(index, rank, schedule.items);
+      EXPECT_EQ(std::exchange(steps_done.at(item.tile.row), item.steps.first + item.steps.count), item.steps.first);
+      EXPECT_EQ(item.parts, item.tile.row < 2 * kWholeEntries ? 1 : 2);
+      EXPECT_TRUE(item.parts == 1 || item.last);
+    }
+  EXPECT_THAT(steps_done, testing::Each(kSteps));
+}
+
 TEST(Schedule, VisitsEveryTileOnce) {
   for (const Share share : {Share::nothing, Share::weights, Share::tokens, Share::both})
     for (const int band : {1, 2, 5})

@@ -150,7 +150,7 @@ def test_plain_outputs(device, kernel_prefix, operands, bias, max_sms):
         chosen = runs(cases, device, prefix, variant)
         if prefix == "wide":
             assert {run.config.share for run in chosen} == {"nothing", "weights", "tokens", "both", "tokens_by_four"}
-            assert max_sms or any(run.config.splits > 1 for run in chosen)
+            assert any(run.config.splits > 1 for run in chosen)  # on 4 SMs, only the last wave
         check_runs(chosen, device)
 
 

@@ -63,6 +63,13 @@ def test_blocks_that_run_several_tiles(device, kernel_prefix, operand_type, scal
         check_runs(runs([case], device, kernel_prefix, lambda _, config: (config.kernel, config.share)), device)
 
 
+def test_a_split_last_wave(device, kernel_prefix):
+    """On two SMs, an odd number of tiles leaves one for the pair to split."""
+    with gemm8.configure(max_sms=2):
+        chosen = runs([bare_case(300)], device, kernel_prefix, lambda _, config: (config.kernel, config.splits))
+        check_runs(chosen, device)
+
+
 @pytest.mark.parametrize("options", [{"addend": BF16}, {"activation": "swiglu"}], ids=["residual", "gated"])
 def test_shortcuts_on_several_tiles(device, kernel_prefix, options):
     """The addend of one tile is loaded into the outboxes that the tile before has just left."""

@@ -24,8 +24,10 @@ struct Proposer {
     const int fit = variant.skinny() ? blocks_per_multiprocessor * device.multiprocessors / items.cluster
                                      : clusters_that_fit(device, items.cluster);
     const int room = std::min(fit, problem.max_blocks / items.cluster);
-    if (room == 0 || ((variant.skinny() ? items.cluster : config.splits) > 1 && items.count > room)) return;
+    if (room == 0) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;
+    const bool exchanges = (variant.skinny() ? items.cluster : config.splits) > 1;
+    if (exchanges && items.count - whole_tiles(variant, items, config) > room) return;
     config.band = problem.segmented() ? 1 : std::clamp(kBandTokens / variant.tile_m / items.down, 1, items.along_m);
 
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);

@@ -47,11 +47,12 @@ struct Launch {
         device(device),
         items(variant, problem, config),
         multiprocessors(device.multiprocessors),
-        steps(ceil_div(ceil_div(problem.k, variant.step_k()), config.splits)),
+        splits_last_wave(whole_tiles(variant, items, config) > 0),
+        steps(ceil_div(ceil_div(problem.k, variant.step_k()), splits_last_wave ? 1 : config.splits)),
         segments(problem, variant.tile_m),
         all_tiles((problem.segmented() ? std::max(1.0, segments.row_tiles) * items.along_n
                                        : static_cast<double>(items.count)) *
-                  items.cluster),
+                  (splits_last_wave ? 1 : items.cluster)),
         tiles(std::ceil(all_tiles / config.blocks)),
         tokens(std::min<double>(segments.rows, variant.tile_m)),
         token_rows(std::min(problem.m, variant.tile_m) * (variant.widens() ? 2 : 1)) {}
@@ -141,14 +142,17 @@ struct Launch {
     // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
     const double crowding = items.cluster > 1 && busy > 0.5 ? busy + (1 - busy) * model.crowding : busy;
     const double from_l2 = model.l2_per_row * rows_from_l2 * std::pow(crowding, model.crowding_power) *
-                           (tiles > 1 ? model.later_waves_l2_cost : 1) * (config.splits > 1 ? model.split_l2_cost : 1) *
+                           (tiles > 1 ? model.later_waves_l2_cost : 1) *
+                           (config.splits > 1 && !splits_last_wave ? model.split_l2_cost : 1) *
                            (1 + model.readers_cost * std::log2(std::clamp(items.along_m, 1, 8)));
     const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
     const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
                                            : model.turned_tile + model.turned_tile_per_column * width);
     const double finish = finishing() * width * (variant.wide() ? 1 : model.turned_finish_cost);
     // In a last wave that is not full, the blocks that are left run faster.
-    const double waves = tiles - (tiles > 1 ? model.last_wave_gain * (tiles - all_tiles / config.blocks) : 0);
+    const double idle = tiles - all_tiles / config.blocks;
+    const double waves = splits_last_wave ? tiles - model.split_wave_gain - model.last_wave_gain * (idle - 0.5)
+                                          : tiles - (tiles > 1 ? model.last_wave_gain * idle : 0);
     const double work = waves * steps * step + (tiles - 1) * (between + finish);
 
     const double start = variant.wide()                 ? model.wide_start
@@ -215,6 +219,7 @@ struct Launch {
   const DeviceInfo& device;
   Items items;
   double multiprocessors;
+  bool splits_last_wave;
   double steps;  // for each tile
   Segments segments;
   double all_tiles, tiles;  // in all, and for each block

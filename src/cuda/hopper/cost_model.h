@@ -56,6 +56,7 @@ struct CostModel {
   double lone_start = 2.66;
   double tiled_per_block = 0.000439;
   double last_wave_gain = 0.2;
+  double split_wave_gain = 0.5;
   double one_wave_memory_cost = 1.02;
   double wide_tile = 0.747;
   double wide_tile_per_column = 0.00452;

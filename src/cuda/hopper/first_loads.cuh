@@ -22,7 +22,7 @@ class FirstLoad {
       : block_(block),
         box_(block.params.first_boxes[block.rank % kMostSharers][index]),
         weights_(index >= 2),
-        down_(blockIdx.y) {
+        down_(V::variant().wide() ? block.params.schedule.place(blockIdx.y, block.rank) : blockIdx.y) {
     const int entry = block.params.first_loads.entry.divide(down_),
               across = block.params.first_loads.band.divide(down_);
     start_ = {box_.col,
@@ -63,7 +63,7 @@ class FirstLoad {
   }
 
  private:
-  __device__ Steps steps() const { return block_.params.schedule.steps(block_.rank); }
+  __device__ Steps steps() const { return block_.params.schedule.steps(blockIdx.y, block_.rank); }
   __device__ ptx::Coordinates at(int step, ptx::Coordinates start) const {
     return at_k(start, (steps().first + step) * V::variant().step_k(), V::variant().row_major && weights_);
   }

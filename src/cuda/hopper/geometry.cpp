@@ -45,6 +45,10 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
       count(std::int64_t{along_m} * along_n * (problem.segmented() ? 1 : problem.batch.count)),
       cluster(down * across * config.splits) {}
 
+std::int64_t whole_tiles(const Variant& variant, const Items& items, const Config& config) {
+  return variant.wide() && config.splits == 2 && config.blocks > 0 ? items.count / config.blocks * config.blocks : 0;
+}
+
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config) {
   return variant.skinny() ? config.share == Share::scales
                           : variant.wide() && variant.tile_n / problem.projections() % kGroup == 0;
@@ -77,9 +81,10 @@ Output describe_output(const Variant& variant, const Problem& problem, const Con
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config) {
   const Items items(variant, problem, config);
   const int steps = steps_of(variant, problem);
+  const std::int64_t whole_entries = whole_tiles(variant, items, config) / 2;
   return {.tile_m = variant.tile_m,
           .tile_n = config.tile_n / problem.projections(),
-          .items = static_cast<int>(items.count),
+          .items = static_cast<int>(items.count - whole_entries),
           .clusters = config.blocks / items.cluster,
           .splits = config.splits,
           .steps_each = steps / config.splits,
@@ -90,6 +95,7 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
           .rows = problem.m,
           .items_across = items.along_n,
+          .whole_entries = static_cast<unsigned>(whole_entries),
           .by_splits = SmallDivisor(config.splits)};
 }
 
@@ -136,7 +142,8 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     layout.epilogue = layout.outboxes_in_stages ? 0 : take(bytes);
   } else {
     const int warps = variant.consumer_threads() / 32;
-    layout.received = take(ceil_div(warps, config.splits) * (config.splits - 1) * kWarpRows * 4 * variant.tile_n);
+    const int received = ceil_div(warps, config.splits) * (config.splits - 1) * kWarpRows * 4 * variant.tile_n;
+    if (one_tile_each) layout.received = take(received);
     // The epilogue writes whole chunks, and parks one in two more slots until its group's amax is known.
     const int columns = round_up(config.tile_n / problem.projections(), std::min(variant.tile_n, kChunk));
     const bool parks = problem.out_group_scales.present && holds_whole_groups(variant, problem, config);
@@ -183,9 +190,12 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   // A list of row tiles is walked in its order, and its neighbours may be in different segments.
   if (problem.segmented() && (config.band != 1 || items.down > 1)) return false;
   const int clusters = config.blocks / items.cluster;
+  const std::int64_t whole = whole_tiles(variant, items, config), split = items.count - whole;
+  // A block can exchange sums only once, so a cluster has at most one split tile.
+  const bool exchanges = (variant.skinny() ? items.cluster : config.splits) > 1;
+  if (whole > 0 && (split == 0 || problem.segmented())) return false;
   return items.count <= INT32_MAX && config.blocks <= problem.max_blocks && config.blocks % items.cluster == 0 &&
-         within(clusters, (variant.skinny() ? items.cluster : config.splits) > 1 ? items.count : 1,
-                std::min<std::int64_t>(items.count, kMaxClusters)) &&
+         within(clusters, exchanges ? split : 1, std::min<std::int64_t>(items.count, kMaxClusters)) &&
          config.band >= 1 && within(config.prefetch_steps, 0, 1024) && config.algorithm == 0 &&
          within(config.stages, 2, kMaxStages) &&
          make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;

@@ -21,6 +21,8 @@ struct Items {
   int cluster;  // blocks for each
 };
 
+/// The tiles that are not split, where a pair splits only those of the last wave. Otherwise 0.
+std::int64_t whole_tiles(const Variant& variant, const Items& items, const Config& config);
 /// Whether the epilogue sees all that shares one of the output's group scales.
 bool holds_whole_groups(const Variant& variant, const Problem& problem, const Config& config);
 /// What follows from the output's types and strides. A plan cannot know whether its addresses are aligned, and assumes

@@ -159,6 +159,7 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
   if (problem.segmented() || band > SmallDivisor::kLimit) return;
   const int band_items = std::min(band * items.along_n, SmallDivisor::kLimit);
   first_loads.items = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
+  if (params.schedule.whole_entries > 0) first_loads.items /= 2;  // each has two tiles
   first_loads.entry = SmallDivisor(band_items);
   first_loads.band = SmallDivisor(band);
 

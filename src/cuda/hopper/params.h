@@ -9,12 +9,14 @@
 
 namespace gemm8::detail::hopper {
 
-constexpr int kChunk = 64;            // output columns that `wide`'s epilogue finishes at a time
-constexpr int kWarpRows = 16;         // that each of a warpgroup's four warps holds, of a wgmma's 64
-constexpr int kOutboxSlots = 4;       // for each warp, at most: 64 KB in a block
-constexpr int kMostSharers = 4;       // blocks in a cluster that multicasts
-constexpr int kOctet = 8;             // tokens that one block of `skinny`'s split finishes together
-constexpr int kExchangeBarriers = 4;  // in `wide`'s split, a block adds up the sums of at most four warps
+constexpr int kChunk = 64;       // output columns that `wide`'s epilogue finishes at a time
+constexpr int kWarpRows = 16;    // that each of a warpgroup's four warps holds, of a wgmma's 64
+constexpr int kOutboxSlots = 4;  // for each warp, at most: 64 KB in a block
+constexpr int kMostSharers = 4;  // blocks in a cluster that multicasts
+constexpr int kOctet = 8;        // tokens that one block of `skinny`'s split finishes together
+// In `wide`'s split, a block adds up the sums of at most four warps, with a barrier for each. A last one tells it that
+// its partner has room for its own.
+constexpr int kExchangeBarriers = 5;
 
 /// Words from one token to the next, where `skinny` puts its sums in shared memory. Without the padding, the four
 /// tokens that a warp stores at once would all fall in the same banks.
@@ -58,7 +60,7 @@ struct SharedLayout {
   bool outboxes_in_stages;
   int outbox_pitch;  // from one of a warp's outboxes to its next
   int epilogue;      // `wide`'s outboxes, or `skinny`'s sums. In `skinny`, 0 means that they reuse the stages.
-  int received;      // the sums that the other blocks of a split send to this one
+  int received;      // the sums that the other blocks of a split send to this one. In `wide`, 0 reuses the stages.
   int maxima;        // each token's amax, from each block that holds a part of an output's group
   int step_scales, step_scales_bytes;  // for each stage: the scales of wgmma's rows, then those of its columns
   int headers, header_bytes, header_slots;

@@ -101,25 +101,35 @@ struct Schedule {
   int sharers;  // blocks whose loads land in a block's stages, itself included. Rank r's are r ^ 0, r ^ 1 and so on.
   BandOrder order;
   int rows = 0, items_across = 0;
+  // Where only the last wave is split, its clusters are pairs. Each of the entries before it gives each block a whole
+  // tile, and this counts them.
+  unsigned whole_entries = 0;
   SmallDivisor by_splits{};
   cuda::RowTiles row_tiles{};  // a grouped product's, for which `items` is only a bound
 
   /// Block `rank`'s item in entry `index`, of a list that has `count`. A role pays only for the fields that it reads.
   GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count) const {
-    return {tile(index, rank), steps(rank), part(rank), splits, index < unsigned(clusters), index + clusters >= count};
+    const int parts = index < whole_entries ? 1 : splits;
+    return {tile(index, rank),          steps(index, rank),       parts > 1 ? rank : 0, parts,
+            index < unsigned(clusters), index + clusters >= count};
   }
 
   GEMM8_INLINE Tile tile(unsigned index, int rank) const {
-    const Tile at = order.at(index);
+    const Tile at = order.at(place(index, rank));
     const int col = (across * at.col + (across > 1 ? rank >> (down - 1) : 0)) * tile_n;
     if (!row_tiles.start) return {at.batch, (down * at.row + (rank & (down - 1))) * tile_m, col, rows};
     const cuda::RowTile listed = row_tiles[at.row];
     return {listed.entry, listed.row, col, listed.end};
   }
 
-  GEMM8_INLINE int part(int rank) const { return splits > 1 ? rank : 0; }
-  GEMM8_INLINE Steps steps(int rank) const {
-    const int own = part(rank);
+  /// In the order of the tiles.
+  GEMM8_INLINE unsigned place(unsigned index, int rank) const {
+    return index + (index < whole_entries ? index + rank : whole_entries);
+  }
+
+  GEMM8_INLINE Steps steps(unsigned index, int rank) const {
+    if (index < whole_entries) return {0, 2 * steps_each + longer_splits};
+    const int own = splits > 1 ? rank : 0;
     return {own * steps_each + (own < longer_splits ? own : longer_splits), steps_each + (own < longer_splits)};
   }
 };

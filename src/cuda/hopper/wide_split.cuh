@@ -20,6 +20,14 @@ __device__ __forceinline__ bool gather_splits(const Block& block, const WorkItem
   SharedAddress slot =
       block.base + block.params.shared.received + turn * (splits - 1) * kWarpBytes + lane_index() * sizeof(Four);
 
+  if (block.params.shared.received == 0) {
+    // A block that has had other tiles has no memory to spare but its stages, which are idle once all its warps are
+    // here.
+    const SharedAddress has_room = block.exchange_barrier(kExchangeBarriers - 1);
+    ptx::sync_first<2 * kWarpgroup>();
+    if (warp_index() == 0 && ptx::elect_one()) ptx::arrive_in_cluster(ptx::in_block(has_room, block.rank ^ 1));
+    ptx::wait(has_room, 0);
+  }
   if (owner != item.part) {
     const SharedAddress to = ptx::in_block(slot + (item.part - (item.part > owner)) * kWarpBytes, owner);
 #pragma unroll
