@@ -21,7 +21,7 @@ Input input_of(const Arguments& arguments, const View& x, const std::optional<Sc
 
 inline std::int64_t last_size(const View& view) { return view.shape[view.shape.size() - 1]; }
 
-/// The shape of a result that is `width` wide, for an input of this shape.
+/// The shape of a result of `width` columns, for an input of this shape.
 Dims with_last_size(Dims shape, std::int64_t width);
 /// The N of a weight, which must have this rank.
 std::int64_t rows_of(const char* name, const View& weight, int rank);

@@ -161,9 +161,9 @@ TEST(Schedule, SplitsOnlyTheLastWave) {
   hopper::Schedule schedule{1, 1, kTiles - kWholeEntries, kPairs, 2, kSteps / 2, kSteps % 2, 1, 1, 1, {kTiles, 1, 1}};
   schedule.whole_entries = kWholeEntries;
   std::vector<int> steps_done(kTiles);
-  for (int index = 0; index < schedule.items; ++index)
+  for (int index = 0; index < schedule.entries; ++index)
     for (int rank = 0; rank < 2; ++rank) {
-      const hopper::WorkItem item = schedule.item(index, rank, schedule.items);
+      const hopper::WorkItem item = schedule.item(index, rank, schedule.entries);
       EXPECT_EQ(std::exchange(steps_done.at(item.tile.row), item.steps.first + item.steps.count), item.steps.first);
       EXPECT_EQ(item.parts, item.tile.row < 2 * kWholeEntries ? 1 : 2);
       EXPECT_TRUE(item.parts == 1 || item.last);

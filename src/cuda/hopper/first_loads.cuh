@@ -20,10 +20,10 @@ class FirstLoad {
  public:
   __device__ FirstLoad(const Block& block, int index)
       : block_(block),
-        box_(block.params.first_boxes[block.rank % kMostSharers][index]),
+        box_(block.params.first_boxes[block.rank % kMulticastRanks][index]),
         weights_(index >= 2),
         down_(V::variant().wide() ? block.params.schedule.place(blockIdx.y, block.rank) : blockIdx.y) {
-    const int entry = block.params.first_loads.entry.divide(down_),
+    const int entry = block.params.first_loads.batch_entry.divide(down_),
               across = block.params.first_loads.band.divide(down_);
     start_ = {box_.col,
               box_.row + static_cast<int>(down_) * box_.row_per_down + across * box_.row_per_across +

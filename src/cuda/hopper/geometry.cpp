@@ -84,7 +84,7 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
   const std::int64_t whole_entries = whole_tiles(variant, items, config) / 2;
   return {.tile_m = variant.tile_m,
           .tile_n = config.tile_n / problem.projections(),
-          .items = static_cast<int>(items.count - whole_entries),
+          .entries = static_cast<int>(items.count - whole_entries),
           .clusters = config.blocks / items.cluster,
           .splits = config.splits,
           .steps_each = steps / config.splits,
@@ -94,7 +94,7 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .sharers = config.share == Share::scales ? 1 : items.down + items.across - 1,
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
           .rows = problem.m,
-          .items_across = items.along_n,
+          .entries_across = items.along_n,
           .whole_entries = static_cast<unsigned>(whole_entries),
           .by_splits = SmallDivisor(config.splits)};
 }
@@ -109,7 +109,8 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   const int token_scales = 4 * variant.tile_m, weight_vector = 4 * config.tile_n;
   take(sizeof(TileHeader));
   if (!variant.scales_steps()) layout.token_scales = take(token_scales), layout.weight_scales = take(weight_vector);
-  // Shortcuts add a bias without asking, but for the plain one of `wide` and `skinny`.
+  // `turned` always adds a bias, which may be -0. So do `wide`'s shortcuts, which the plain rows at a segment's end
+  // take.
   const Output output = describe_output(variant, problem, config);
   const bool takes_shortcut = output.shortcut > Shortcut::plain || (output.plain() && problem.segmented());
   if (problem.biased() || variant.turned() || (variant.wide() && takes_shortcut)) layout.bias = take(weight_vector);

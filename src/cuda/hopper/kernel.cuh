@@ -21,7 +21,7 @@ __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   if (!ptx::elect_one()) return;
   block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * block.sharers());
   block.header_ring().init(kWarps - 1 - warp, kWarps, 2 * 32, kVariant.consumer_threads());
-  if (block.exchanges() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
+  if (block.clustered() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
     ptx::init_barrier(block.exchange_barrier(warp), 1);
   ptx::publish_barriers();
 }
@@ -63,7 +63,7 @@ __device__ __forceinline__ void consume(const Block& block) {
     headers.wait_until_full();
     const SharedAddress header = block.header(headers.slot());
     bool opened = false;
-    // With no scales to read, an epilogue is too short to gain from overlapping.
+    // Where the main loop has applied the scales, the epilogue is too short to gain from overlapping.
     if constexpr (kOpens && !V::variant().scales_steps())
       opened = !item.last && epilogue.finish_while_opening(main_loop, total, header, next().steps);
     if (!opened) epilogue.finish(total, header, item);
@@ -100,19 +100,19 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
     init_barriers<V>(block, warp);
   }
   __syncthreads();
-  if (!kVariant.skinny() && block.exchanges()) ptx::cluster_arrive(), ptx::cluster_wait();
+  if (!kVariant.skinny() && block.clustered()) ptx::cluster_arrive(), ptx::cluster_wait();
   if (!produces) first_load.load(warp / 4, kConsumerWarps / 4);
   if (params.schedule.row_tiles.start) {
     ptx::wait_for_previous_kernel();
     // The reduction's result is in a uniform register, where the main loop needs its bounds.
-    block.items = __reduce_max_sync(~0U, params.schedule.row_tiles.count()) * params.schedule.items_across;
-    if (blockIdx.y >= block.items) return;
+    block.entries = __reduce_max_sync(~0U, params.schedule.row_tiles.count()) * params.schedule.entries_across;
+    if (blockIdx.y >= block.entries) return;
   }
 
   if (produces) {
     touched.settle(block.exchange_barrier(kExchangeBarriers));
     ptx::shrink_registers<kProducerRegisters>();
-    const bool exchanges = kVariant.skinny() && block.exchanges();
+    const bool exchanges = kVariant.skinny() && block.clustered();
     // Like the consumers, producers arrive late if the exchange must wait for idle stages.
     const bool arrives_late = params.shared.epilogue == 0;
     if (exchanges && !arrives_late) ptx::cluster_arrive();

@@ -46,10 +46,10 @@ void encode_map(Params& params, MapIndex map, const Matrix& matrix, Extent whole
 
 /// Gives each rank its box, for an operand that several blocks load in `pieces`. Ranks that differ only in `bits` share
 /// it.
-void share_out(Source& source, const std::array<Box, kMostSharers>& pieces, unsigned bits) {
-  for (unsigned rank = 0; rank < kMostSharers; ++rank) {
+void share_out(Source& source, const std::array<Box, kMulticastRanks>& pieces, unsigned bits) {
+  for (unsigned rank = 0; rank < kMulticastRanks; ++rank) {
     Box& box = source.box[rank] = pieces[(rank & bits) >> std::countr_zero(bits)];
-    for (unsigned other = 0; other < kMostSharers; ++other)
+    for (unsigned other = 0; other < kMulticastRanks; ++other)
       box.receivers |= ((rank ^ other) & ~bits) == 0 ? 1 << other : 0;
   }
   source.multicast = true;
@@ -75,7 +75,7 @@ void describe_tokens(Params& params, const Variant& variant) {
   };
   params.last_tile_row = INT32_MAX;
   if (pieces > 1) {
-    std::array<Box, kMostSharers> boxes{};
+    std::array<Box, kMulticastRanks> boxes{};
     for (int i = 0; i < pieces; ++i) {
       const int row = std::min(i * box.rows, round_up(rows, kSwizzleRows) - box.rows);  // the last ones may overlap
       boxes[i] = box_at(row, 0, row);
@@ -158,9 +158,9 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
   const int band = std::min(config.band, items.along_m);
   if (problem.segmented() || band > SmallDivisor::kLimit) return;
   const int band_items = std::min(band * items.along_n, SmallDivisor::kLimit);
-  first_loads.items = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
-  if (params.schedule.whole_entries > 0) first_loads.items /= 2;  // each has two tiles
-  first_loads.entry = SmallDivisor(band_items);
+  first_loads.entries = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
+  if (params.schedule.whole_entries > 0) first_loads.entries /= 2;  // each has two tiles
+  first_loads.batch_entry = SmallDivisor(band_items);
   first_loads.band = SmallDivisor(band);
 
   constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
@@ -169,7 +169,7 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
       variant.skinny() ? most : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
   first_loads.paces = first_loads.stages < most;
   first_loads.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch);
-  for (int rank = 0; rank < kMostSharers; ++rank)
+  for (int rank = 0; rank < kMulticastRanks; ++rank)
     for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
 }
 
@@ -221,14 +221,15 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
 
   // With 16 steps, one box at a time still ends before the next tile does. A few short tiles give no such time. An
   // addend can be loaded only once the stores are done, so they must hurry, and only the producer knows when they are.
-  const bool has_time = schedule.steps_each >= (schedule.items > 2 * schedule.clusters ? 4 : 8);
+  const int steps = schedule.steps(0, 0).count;
+  const bool has_time = steps >= (schedule.entries > 2 * schedule.clusters ? 4 : 8);
   if (output.holds_addend)
-    output.stores_in_flight = ceil_div(48, schedule.steps_each);
+    output.stores_in_flight = ceil_div(48, steps);
   else if (variant.turned())
     output.stores_in_flight = 1;
   else if (has_time && output.aligned && !output.reuses_slots)
-    output.stores_in_flight = ceil_div(16, schedule.steps_each);
-  output.addend_pause_ns = std::min(std::max(schedule.steps_each - 8, 0), 32) * variant.tile_n / 16;
+    output.stores_in_flight = ceil_div(16, steps);
+  output.addend_pause_ns = std::min(std::max(steps - 8, 0), 32) * variant.tile_n / 16;
 }
 
 }  // namespace

@@ -9,11 +9,11 @@
 
 namespace gemm8::detail::hopper {
 
-constexpr int kChunk = 64;       // output columns that `wide`'s epilogue finishes at a time
-constexpr int kWarpRows = 16;    // that each of a warpgroup's four warps holds, of a wgmma's 64
-constexpr int kOutboxSlots = 4;  // for each warp, at most: 64 KB in a block
-constexpr int kMostSharers = 4;  // blocks in a cluster that multicasts
-constexpr int kOctet = 8;        // tokens that one block of `skinny`'s split finishes together
+constexpr int kChunk = 64;          // output columns that `wide`'s epilogue finishes at a time
+constexpr int kWarpRows = 16;       // that each of a warpgroup's four warps holds, of a wgmma's 64
+constexpr int kOutboxSlots = 4;     // for each warp, at most: 64 KB in a block
+constexpr int kMulticastRanks = 4;  // at most, in a cluster
+constexpr int kOctet = 8;           // tokens that one block of `skinny`'s split finishes together
 // In `wide`'s split, a block adds up the sums of at most four warps, with a barrier for each. A last one tells it that
 // its partner has room for its own.
 constexpr int kExchangeBarriers = 5;
@@ -55,11 +55,12 @@ struct alignas(16) TileHeader {
 struct SharedLayout {
   int stages, stage_bytes;  // the ring starts at 0
   int tokens_in_stage;      // a stage has one step's weights, and then from here its tokens
-  // A block with only one tile is done with its stages by the time that it has results. Then `wide` needs no memory
-  // for outboxes: each warp reuses the rows where its own tokens were, which no other warpgroup reads.
+  // A block with only one tile is done with its stages by the time that it has results, so its outboxes need no memory
+  // of their own. In `wide`, each warp reuses the rows where its own tokens were, which no other warpgroup reads. In
+  // `turned`, all wait for each other, and then reuse the ring from its start.
   bool outboxes_in_stages;
-  int outbox_pitch;  // from one of a warp's outboxes to its next
-  int epilogue;      // `wide`'s outboxes, or `skinny`'s sums. In `skinny`, 0 means that they reuse the stages.
+  int outbox_pitch;  // from one of a row's outboxes to its next
+  int epilogue;      // the outboxes, or `skinny`'s sums. In `skinny`, 0 means that they reuse the stages.
   int received;      // the sums that the other blocks of a split send to this one. In `wide`, 0 reuses the stages.
   int maxima;        // each token's amax, from each block that holds a part of an output's group
   int step_scales, step_scales_bytes;  // for each stage: the scales of wgmma's rows, then those of its columns
@@ -100,7 +101,7 @@ struct Source {
   bool multicast;
   bool read_once;  // no other block needs it, so L2 may drop it first
   bool constant;   // promised, so that it may be loaded before the previous kernel has ended
-  Box box[kMostSharers];
+  Box box[kMulticastRanks];
 };
 
 /// A `Box` of a block's first tile, prepared so that finding it takes only three multiply-adds: its row is
@@ -115,15 +116,15 @@ struct alignas(16) FirstBox {
   int last_tile_row;  // from this row on, it takes kLastTokenMap
 };
 
-/// How a block issues its first loads. Clusters with an index below `items` can find their first tile with two cheap
+/// How a block issues its first loads. Clusters with an index below `entries` can find their first tile with two cheap
 /// divisions, so their consumer warps issue its loads at once. The others wait for the producer warps.
 struct FirstLoads {
-  unsigned items;
-  SmallDivisor entry, band;  // the items in a batch entry, and in one column of a band
-  int stages;                // how many the consumers fill
-  int prefetch_steps;        // of weights, that go to L2 while the previous kernel ends
-  bool paces;                // whether the producers hold back the other stages until the first has arrived
-  bool releases_at_once;     // whether the next kernel may start as soon as this one has
+  unsigned entries;
+  SmallDivisor batch_entry, band;  // the schedule's entries in a batch entry, and in one column of a band
+  int stages;                      // how many the consumers fill
+  int prefetch_steps;              // of weights, that go to L2 while the previous kernel ends
+  bool paces;                      // whether the producers hold back the other stages until the first has arrived
+  bool releases_at_once;           // whether the next kernel may start as soon as this one has
 };
 
 /// The tensors that only the epilogue and the scales' producer touch. A pair is the gate's and the up projection's.
@@ -162,7 +163,7 @@ struct Params {
   int last_tile_bytes;  // of tokens in a step, under kLastTokenMap
   SharedLayout shared;
   Schedule schedule;
-  FirstBox first_boxes[kMostSharers]
+  FirstBox first_boxes[kMulticastRanks]
                       [4];  // for each block of a cluster that multicasts: the tokens' two boxes, then the weights' two
   BatchSteps batch_steps[kMaps];
 

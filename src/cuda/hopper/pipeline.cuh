@@ -59,8 +59,8 @@ struct Block {
     extern __shared__ __align__(1024) char shared_memory[];
     base = ptx::shared_address(shared_memory);
     rank = blockIdx.x;
-    items = params.schedule.items;
-    first_stages = blockIdx.y < params.first_loads.items ? params.first_loads.stages : 0;
+    entries = params.schedule.entries;
+    first_stages = blockIdx.y < params.first_loads.entries ? params.first_loads.stages : 0;
   }
 
   __device__ Ring stage_ring() const { return {base + params.shared.barriers, params.shared.stages}; }
@@ -81,9 +81,9 @@ struct Block {
 
   /// Whether the block has others in its cluster. Unless they multicast, they exchange sums or maxima in their
   /// epilogue.
-  __device__ bool exchanges() const { return gridDim.x > 1; }
+  __device__ bool clustered() const { return gridDim.x > 1; }
 
-  __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, items); }
+  __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, entries); }
   __device__ WorkItem first_item() const { return item(blockIdx.y); }
 
   /// Calls `body(item, next)` for each of this block's items, of which there is always one. `next()` gives the item
@@ -94,13 +94,13 @@ struct Block {
     unsigned index = blockIdx.y;
 #pragma unroll 1
     do body(item(index), [&] { return item(index + stride); });
-    while ((index += stride) < items);
+    while ((index += stride) < entries);
   }
 
   const Params& params;
   SharedAddress base;
   int rank;          // within the cluster
-  int items;         // in the schedule's list
+  int entries;       // in the schedule's list
   int first_stages;  // that the consumers fill before the producers take over
 };
 

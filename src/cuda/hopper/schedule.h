@@ -95,17 +95,19 @@ class BandOrder {
 /// block of the cluster a `WorkItem`.
 struct Schedule {
   int tile_m, tile_n;  // of the output
-  int items, clusters;
+  int entries, clusters;
   int splits, steps_each, longer_splits;  // the first `longer_splits` parts of K take one step more
   int down, across;                       // tiles in an entry. Ranks count down first, and `down` is 1 or 2.
-  int sharers;  // blocks whose loads land in a block's stages, itself included. Rank r's are r ^ 0, r ^ 1 and so on.
+  // The blocks whose loads land in a block's stages, itself included. Rank r's are r ^ 0, r ^ 1 and so on: three in a
+  // square of four, whose diagonal shares nothing.
+  int sharers;
   BandOrder order;
-  int rows = 0, items_across = 0;
+  int rows = 0, entries_across = 0;
   // Where only the last wave is split, its clusters are pairs. Each of the entries before it gives each block a whole
   // tile, and this counts them.
   unsigned whole_entries = 0;
   SmallDivisor by_splits{};
-  cuda::RowTiles row_tiles{};  // a grouped product's, for which `items` is only a bound
+  cuda::RowTiles row_tiles{};  // a grouped product's, for which `entries` is only a bound
 
   /// Block `rank`'s item in entry `index`, of a list that has `count`. A role pays only for the fields that it reads.
   GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count) const {

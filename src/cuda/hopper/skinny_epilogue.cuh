@@ -25,7 +25,7 @@ class SkinnyEpilogue {
         part_(block.first_item().part),
         parts_(block.first_item().parts),
         octet_owner_(lane_index() % parts_) {
-    if (block.exchanges() && !reuses_stages()) ptx::cluster_arrive();
+    if (block.clustered() && !reuses_stages()) ptx::cluster_arrive();
   }
 
   template <class Accumulator>
@@ -34,7 +34,7 @@ class SkinnyEpilogue {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     // The loops below must be the same for the whole warp, or the main loop loses its uniform registers.
     const int tokens = __shfl_sync(~0U, min(kTokens, header.tile.end - header.tile.row), 0);
-    if (block_.exchanges() && reuses_stages()) ptx::cluster_arrive();
+    if (block_.clustered() && reuses_stages()) ptx::cluster_arrive();
     ptx::sync_first<kThreads>();
     deposit(total, tokens);
     if (parts_ > 1) ptx::publish_to_tma();
@@ -49,7 +49,7 @@ class SkinnyEpilogue {
 
   /// A block must outlive the copies that read its shared memory.
   __device__ void drain() const {
-    if (block_.exchanges()) ptx::cluster_wait();
+    if (block_.clustered()) ptx::cluster_wait();
   }
 
  private:
@@ -233,7 +233,7 @@ class SkinnyEpilogue {
   __device__ __forceinline__ void write_groups(const Destination& destination, const Tile& tile, int tokens) const {
     ptx::publish_to_tma();
     ptx::sync_first<kThreads>();
-    if (block_.exchanges()) exchange_maxima();
+    if (block_.clustered()) exchange_maxima();
     for_each_piece(tile, tokens, [&](const Piece& piece) {
       const Place at{tile.row + piece.token, tile.col + piece.col, true};
       float amax = 0;

@@ -1,4 +1,4 @@
-// `wide`'s commonest output: scaled, perhaps biased, and 16 bits wide. It is straight code with no branch, so that it
+// `wide`'s commonest output: scaled, perhaps biased, and of 16 bits. It is straight code with no branch, so that it
 // can run between the wgmmas that open the next tile.
 #pragma once
 
