@@ -63,7 +63,10 @@ TEST(Planner, ChoosesAlikeWithAndWithoutConstantWeights) {
   for_random_problems(40, [](Problem problem, const DeviceInfo& device) {
     const Config without = choose(problem, device).config;
     problem.constant_b = true;
-    ASSERT_EQ(choose(problem, device).config, without);
+    Config with = choose(problem, device).config;
+    ASSERT_GE(with.stages, without.stages);
+    with.stages = without.stages;
+    ASSERT_EQ(with, without);
   });
 }
 

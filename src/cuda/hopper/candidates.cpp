@@ -11,8 +11,8 @@ namespace gemm8::detail::hopper {
 namespace {
 
 constexpr int kPrefetchBytes = 8 << 20;  // about what memory delivers while one kernel ends and the next starts
-// Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones.
-constexpr int kBytesInFlight = 9 << 20;
+// Promised weights can start while the previous kernel runs, and are then worth a deeper ring.
+constexpr int kEarlyBytesInFlight = 14 << 20;
 constexpr int kBandTokens = 2048;  // which stay in L2 while the weights pass
 // Shared memory for one of two or three blocks on a multiprocessor, with room for a small kernel between two products.
 constexpr int kHalfSharedBytes = 110 * 1024, kThirdSharedBytes = 74 * 1024;
@@ -31,13 +31,13 @@ struct Proposer {
     config.band = problem.segmented() ? 1 : std::clamp(kBandTokens / variant.tile_m / items.down, 1, items.along_m);
 
     const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
-    const int step_bytes = std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;  // of distinct weights
+    const int step_bytes = weight_bytes_in_step(config);
     int budget = kSharedBytesLimit, wanted = kMaxStages;
     config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
-      wanted = std::max(variant.widens() ? 3 : 4, kBytesInFlight / step_bytes);
+      wanted = std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
       config.prefetch_steps = variant.widens() ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
     if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended

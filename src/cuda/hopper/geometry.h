@@ -11,6 +11,14 @@ constexpr int kSwizzleRows = 8;  // a box starts on a multiple of these
 constexpr int kMaxSplits = 8;    // the largest cluster that every Hopper allows
 constexpr int kMaxClusters = 65535, kMaxStages = 32;
 
+// Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones.
+constexpr int kBytesInFlight = 9 << 20;
+
+/// Of the whole grid, counting once those that several blocks read.
+inline int weight_bytes_in_step(const Config& config) {
+  return std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;
+}
+
 /// Counted in 64 bits, since a problem may have more items than a `Schedule` can hold.
 struct Items {
   Items(const Variant& variant, const Problem& problem, const Config& config);

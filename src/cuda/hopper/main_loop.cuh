@@ -49,7 +49,9 @@ class MainLoop {
                  kColumnsAlongK > 1 ? kStrip * kRowBytes : 16),
         // A stage is refilled by every block that multicasts to it, so the first lanes each tell one of them.
         release_(ptx::in_block(ring_.empty(), block.rank ^ min(lane_index(), block.sharers() - 1))),
-        releases_(lane_index() < block.sharers()) {}
+        releases_(lane_index() < block.sharers()) {
+    if constexpr (kScaled) ptx::pin(row_);  // or the compiler reads the thread's index anew in every step
+  }
 
   /// Whether the caller *opens* each tile: runs its first step by a call of its own. That step overwrites `total` only
   /// when its wgmmas are done, so the previous tile's epilogue can still read `total` while they run.
@@ -139,7 +141,7 @@ class MainLoop {
     Scales scales{};
     if constexpr (kScaled) {
       const float* all = ptx::shared_pointer<float>(block_.step_scales(slot));
-      const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
+      const int row = row_[0];
       if constexpr (kVariant.turned())  // a part's rows all have one scale
         scales.top = all[row / kWgmmaRows], scales.bottom = all[(kVariant.row_parts() - 1) * 2 + row / kWgmmaRows];
       else
@@ -339,6 +341,7 @@ class MainLoop {
   ptx::TileDescriptor rows_, columns_;
   SharedAddress release_;
   bool releases_;
+  int row_[1]{static_cast<int>(threadIdx.x) / 32 * kWarpRows + lane_index() / 4};  // the first of this thread's two
   Stage stage_{0, rows_, columns_};  // the next turn's
   Scales scales_{};
 };
