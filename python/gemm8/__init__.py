@@ -8,8 +8,10 @@ import torch as _torch  # noqa: F401 - first, so that the library shares its Ope
 from gemm8 import nn
 from gemm8._core import version as __version__
 from gemm8._error import Error
+from gemm8._models.config import Gemm8Config
 from gemm8._models.convert import convert
 from gemm8._models.load import from_pretrained
+from gemm8._models.samples import compare
 from gemm8._ops.activations import clamped_swiglu
 from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.layers import linear, mlp
@@ -20,10 +22,12 @@ from gemm8._tuning import autotune
 
 __all__ = [
     "Error",
+    "Gemm8Config",
     "Quantized",
     "__version__",
     "autotune",
     "clamped_swiglu",
+    "compare",
     "configure",
     "convert",
     "dequantize",

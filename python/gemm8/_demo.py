@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm8 import Error, explain, linear, quantize
-from gemm8._checkpoint import Layer, find_layers
+from gemm8._checkpoints.wide_layers import Layer, find_layers
 from gemm8._ops import planner
 from gemm8._timing import timing
 

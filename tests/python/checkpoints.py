@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import tiny_models as tiny
 from support import reference
@@ -50,3 +50,16 @@ def make(settings=BLOCK, scaling="block", scale_name="weight_scale_inv", model=N
             tensors |= {f"{name}.{key}": torch.tensor(value) for key, value in beside.items()}
     config = model.config.to_dict() | {"architectures": [type(model).__name__]}
     return Checkpoint(config | {"quantization_config": json.loads(json.dumps(settings))}, tensors)
+
+
+def published(
+    model, folder, settings=BLOCK, scaling="block", wanted=lambda name: "_proj" in name or ".experts." in name
+):
+    """transformers' own files, which are left in `folder / "original"`, with the wanted weights quantised."""
+    model.save_pretrained(folder / "original")
+    config = json.loads((folder / "original" / "config.json").read_bytes()) | {"quantization_config": settings}
+    tensors = load_file(folder / "original" / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if name.endswith(".weight") and weight.dim() == 2 and wanted(name):
+            tensors[name], tensors[f"{name}_scale_inv"] = quantize(weight, scaling)
+    return Checkpoint(config, tensors)

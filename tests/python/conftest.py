@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=300, help="how many cases each property test draws")
     parser.addoption("--case", type=int, metavar="NUMBER", help="run only this case of the property tests")
     parser.addoption("--soak-seconds", type=float, default=0, help="keep the test of eight threads going this long")
+    parser.addoption("--architectures", default="", metavar="NAMES", help="to sweep: all, or a list with commas")
     parser.addoption("--hang-seconds", type=float, help="end a process whose test runs this long, and say what it ran")
 
 

@@ -4,6 +4,7 @@ import copy
 import re
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -91,6 +92,23 @@ def test_a_layer_that_the_samples_give_only_zeros_stays_dynamic(device):
     assert (model[0].input_scale, model[0].input_scaling, model[3].input_scaling) == (None, "row", "tensor")
 
 
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_any_model_reloads_with_no_16_bit_copy(device, tmp_path, scaling, static):
+    model, x = two_layers(device).eval(), normal((256, 160), FP32, device)
+    report_of(model, scaling, samples=[x] if static else None)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        loaded = two_layers("meta").eval()
+    assert list(report_of(loaded, scaling).converted) == ["0", "3"]
+    assert all(tensor.is_meta for tensor in loaded.state_dict().values())
+    loaded.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors", str(device)), assign=True)
+    assert repr(loaded) == repr(model)
+    assert loaded[0].weight_scale.stride(0) == model[0].weight_scale.stride(0)
+    assert_same_bits(loaded(x), model(x))
+
+
 @pytest.mark.parametrize("recipe", ["row", "delayed"])
 @torch.no_grad()
 def test_a_model_that_was_trained_in_fp8_converts_as_a_plain_one(device, recipe):
@@ -110,6 +128,8 @@ def test_a_model_that_was_trained_in_fp8_converts_as_a_plain_one(device, recipe)
         ({"skip": "head"}, "matches no linear layer"),
         ({"skip": nn.Identity}, "a function of the name and the layer"),
         ({"report": True}, "report is True"),
+        ({"margin": 2}, "there are no samples"),
+        ({"samples": [torch.ones(160)], "margin": 0}, "margin is 0"),
         ({"samples": []}, "samples is empty"),
         ({"samples": [torch.zeros(160)], "skip": "3"}, "anything but zeros"),
         ({"samples": torch.ones(4, 160)}, "samples has type Tensor"),
@@ -157,3 +177,20 @@ def test_an_adapter_learns_in_front_of_frozen_layers(device):
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 10
+
+
+@torch.no_grad()
+def test_a_timm_model_reloads_with_its_computed_buffers(device):
+    timm = pytest.importorskip("timm")
+
+    def build():
+        sizes = {"img_size": 56, "embed_dim": 32, "depths": (2, 2), "num_heads": (2, 2), "num_classes": 5}
+        return timm.create_model("swin_tiny_patch4_window7_224", **sizes).eval()
+
+    model, x = build().to(device), normal((4, 3, 56, 56), FP32, device)
+    assert "task head" in report_of(model, samples=[x]).skipped["head.fc"]
+    with torch.device("meta"):
+        loaded = gemm8.convert(build(), report=None)
+    loaded.to_empty(device=device).load_state_dict(model.state_dict())
+    loaded.apply(lambda module: getattr(module, "init_non_persistent_buffers", lambda: None)())
+    assert_same_bits(loaded(x), model(x))

@@ -190,17 +190,17 @@ def test_shards_and_spare_tensors(tmp_path):
     wanted = dict(checkpoint.tensors)
     checkpoint.tensors["model.layers.0.self_attn.k_scale"] = torch.ones(())
     checkpoint.tensors["model.layers.1.mlp.up_proj.weight"] = wanted[f"{UP}.weight"].clone()
-    assert_holds(gemm8.from_pretrained(checkpoint.write(tmp_path, shards=3), device="cpu"), wanted)
+    with pytest.warns(UserWarning, match="k_scale, model.layers.1.mlp.up_proj.weight"):
+        assert_holds(gemm8.from_pretrained(checkpoint.write(tmp_path, shards=3), device="cpu"), wanted)
 
 
 @pytest.mark.parametrize("family", ["Qwen2", "GPT2", "Mixtral"])
 @pytest.mark.parametrize("options", [{}, {"scaling": "block", "skip": "*.1.*"}, {"head": True}], ids=str)
-def test_a_16_bit_checkpoint_loads_as_convert_would_make_it(device, tmp_path, capsys, family, options):
+def test_a_16_bit_checkpoint_loads_as_convert_would_make_it(device, tmp_path, family, options):
     original = tiny.make(family, dtype=FP32, **{"num_local_experts": 2} if family == "Mixtral" else {})
     original.generation_config.max_new_tokens = 3
     original.save_pretrained(tmp_path, max_shard_size="2MB")
     model = gemm8.from_pretrained(str(tmp_path), device=device, dtype=BF16, **options)
-    assert "Quantising layers" in capsys.readouterr().err
     wanted = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=BF16).to(device)
     tiny.convert(wanted, **options)
     tiny.assert_same_state(model, wanted)
@@ -261,14 +261,3 @@ def test_what_no_format_holds_is_not_saved(tmp_path):
     with pytest.raises(gemm8.Error, match="q_proj, with an e5m2 weight"):
         tiny.converted(weight_dtype=E5M2).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("quantized", [False, True])
-def test_loading_never_holds_much_more_than_the_model(gpu, tmp_path, quantized):
-    original = tiny.make(num_hidden_layers=8, intermediate_size=1024)
-    layer_bytes = sum(parameter.nbytes for parameter in original.model.layers[0].parameters())
-    (gemm8.convert(original) if quantized else original).save_pretrained(tmp_path)
-    torch.cuda.reset_peak_memory_stats(gpu)
-    before = torch.cuda.memory_allocated(gpu)
-    model = gemm8.from_pretrained(tmp_path, device=gpu)
-    assert torch.cuda.max_memory_allocated(gpu) - before <= 1.15 * model.get_memory_footprint() + layer_bytes

@@ -27,7 +27,6 @@ SIZES = {
     "DeepseekV3": {"n_routed_experts": EXPERTS, "moe_intermediate_size": 192, "first_k_dense_replace": 1}
     | {"n_group": 1, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 64, "num_key_value_heads": 4}
     | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
-    "Qwen2Moe": {"num_experts": EXPERTS, "moe_intermediate_size": 192, "shared_expert_intermediate_size": 64},
 }
 NAME = "model.layers.1.mlp.experts"
 every_family = pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral", "DeepseekV3"])
@@ -99,15 +98,7 @@ def test_experts_that_differ_from_the_other_layers_load_back(tmp_path, options):
 
 
 def published(family, folder, settings=BLOCK, scaling="block", **changes):
-    """transformers' own files, with every projection quantised."""
-    original = make(family, **changes)
-    original.save_pretrained(folder / "original")
-    checkpoint = checkpoints.make(settings, model=original)
-    checkpoint.tensors = load_file(folder / "original" / "model.safetensors")
-    for name, weight in list(checkpoint.tensors.items()):
-        if name.endswith(".weight") and ("_proj" in name or ".experts." in name):
-            checkpoint.tensors[name], checkpoint.tensors[f"{name}_scale_inv"] = checkpoints.quantize(weight, scaling)
-    return checkpoint
+    return checkpoints.published(make(family, **changes), folder, settings, scaling)
 
 
 def stored_name(family, index, part):
@@ -162,12 +153,14 @@ def test_a_bad_expert_is_named(tmp_path, member, tensor, word):
     assert_refused(checkpoint.write(tmp_path), name, word)
 
 
-def test_experts_that_moe_cannot_serve(tmp_path):
-    assert tiny.convert(make("Mixtral", hidden_act="mish")).skipped[NAME] == "its activation is MishActivation"
-    assert_refused(published("Mixtral", tmp_path, hidden_act="mish").write(tmp_path), ".experts.0.", "Mish")
-    assert_refused(published("Qwen2Moe", tmp_path).write(tmp_path), ".experts.0.", "Qwen2MoeExperts")
-    unknown = gemm8.from_pretrained(tmp_path / "original", device="cpu")
-    assert unknown.get_submodule(NAME).down_proj.dtype == BF16
+@pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral"])
+def test_a_missing_expert_is_named_in_any_checkpoint(tmp_path, family):
+    checkpoint, name = published(family, tmp_path), f"{stored_name(family, 3, 'down_proj')}.weight"
+    del checkpoint.tensors[name]
+    assert_refused(checkpoint.write(tmp_path), name, "lack")
+    checkpoint.tensors = load_file(tmp_path / "original" / "model.safetensors")
+    del checkpoint.tensors[name], checkpoint.config["quantization_config"]
+    assert_refused(checkpoint.write(tmp_path), name, "lack")
 
 
 @every_family

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import gemm8
-from gemm8._models import promise
+from gemm8._modules import promise
 from support import reference, streams
 from support.compare import assert_same_bits, assert_within
 from support.formats import BF16, E4M3, E5M2, FLOATS, FP16, FP32, INT8, SCALINGS
@@ -174,15 +174,45 @@ def test_weight_stands_for_the_real_values(device):
     [
         lambda layer: layer.weight.zero_(),
         lambda layer: layer.weight.data.add_(1),
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.weight.data[:, :3].T.mul_(2),
+        lambda layer: layer.weight.view(-1)[3:].__setitem__(0, 1.0),
+        lambda layer: layer.weight.chunk(2)[1].detach().fill_(1),
+        lambda layer: layer.weight.reshape(-1).contiguous().to("cpu").zero_(),
+        lambda layer: torch.nn.init.eye_(layer.weight[:8]),
         lambda layer: layer.weight.__setitem__(0, 1.0),
         lambda layer: torch.neg(torch.ones(136, 272, dtype=BF16), out=layer.weight),
         lambda layer: setattr(layer.weight, "data", torch.zeros(136, 272)),
         lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.zeros(136, 272))),
     ],
 )
-def test_a_write_to_weight_is_refused_not_lost(write):
-    with pytest.raises(gemm8.Error, match="cannot be written"):
-        write(make("cpu"))
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_to_weight_is_refused_not_lost(write, inference):
+    layer = make("cpu")
+    with pytest.raises(gemm8.Error, match="cannot be written"), torch.inference_mode(inference):
+        write(layer)
+
+
+def test_scaling_the_whole_weight_changes_its_scales(device):
+    layer = make(device, "block").float()
+    real = layer.weight.clone()
+    layer.weight.mul_(8).div_(2)
+    assert_same_bits(layer.weight.clone(), real * 4)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_views_of_weight_can_be_read_and_copies_written(device, inference):
+    layer = make(device).float()
+    real, weight = reference.real(layer.weight_data, layer.weight_scale).float(), layer.weight
+    with torch.inference_mode(inference):
+        for copied in (weight[3:9].clone(), weight[3:9].double(), weight.T.contiguous().T[3:9]):
+            assert torch.equal(copied.neg_().float(), -real[3:9])
+        assert torch.equal(pickle.loads(pickle.dumps(weight[3:9])), real[3:9])
+        assert torch.equal(safetensors.torch.load(safetensors.torch.save({"x": weight[:9]}))["x"], real[:9].cpu())
+        assert_same_bits(gemm8.quantize(weight.T).data, gemm8.quantize(real.T).data)
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            weight.numpy()[0] = 0
 
 
 WEIGHT = gemm8.quantize(torch.ones(16, 32))

@@ -42,6 +42,59 @@ def make(family="Llama", device="cpu", dtype=BF16, **changes):
     return model.to(device)
 
 
+EXPERTS = 4
+_MIXTURE = {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 160}
+_LOCAL = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
+_ROUTED = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 160, "n_group": 1}
+_LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
+_SMALL = {
+    "Qwen3Moe": _MIXTURE,
+    "Olmoe": _MIXTURE,
+    "Qwen2Moe": _MIXTURE | {"shared_expert_intermediate_size": 64},
+    **dict.fromkeys(["Mixtral", "MiniMaxM2", "GptOss", "JetMoe"], _LOCAL),
+    "Glm4Moe": _ROUTED,
+    "KimiLinear": _LOCAL
+    | _LATENT
+    | {"moe_intermediate_size": 160, "linear_num_heads": 2, "linear_head_dim": 32, "head_dim": 16}
+    | {"layer_types": ["linear_attention", "full_attention"]},
+    "Gemma4Text": _MIXTURE
+    | {"enable_moe_block": True, "top_k_experts": 2, "vocab_size_per_layer_input": VOCABULARY, "global_head_dim": 64},
+    "Llama4Text": _LOCAL | {"intermediate_size_mlp": 160},
+    "NemotronH": _ROUTED | {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 64},
+    "HunYuanMoEV1": {"num_experts": EXPERTS, "moe_topk": 2},
+    "Dbrx": {
+        "d_model": 128,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
+    "Mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 8},
+}
+
+
+def small_config(family, **changes):
+    """Two layers of width 128, whose MLPs end in a ragged block."""
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 160, "max_position_embeddings": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    return getattr(transformers, f"{family}Config")(**sizes | heads | tokens | _SMALL.get(family, {}) | changes)
+
+
+def small(family, task="CausalLM", dtype=BF16, **changes):
+    auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
+    model = auto.from_config(small_config(family, **changes), dtype=dtype).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("_proj_bias") or (parameter.dim() > 1 and not parameter.any()):
+                parameter.normal_(std=0.05)
+    return model
+
+
+def llava():
+    vision = small_config("CLIPVision", image_size=28, patch_size=14)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=small_config("Llama"), image_token_index=63)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=BF16).eval()
+
+
 def convert(model, *args, **kwargs):
     reports = []
     assert gemm8.convert(model, *args, report=reports.append, **kwargs) is model

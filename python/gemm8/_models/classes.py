@@ -1,7 +1,4 @@
-"""The classes that `convert` knows, recognised without importing transformers or `gemm8.training`."""
-
-import torch
-from torch.nn import Module
+"""The classes that fusion knows, recognised without importing transformers."""
 
 _PACKAGES = {"Qwen3Moe": "qwen3_moe", "DeepseekV3": "deepseek_v3"}
 _ACTIVATIONS = {
@@ -28,28 +25,7 @@ def paths(block: str, *families: str) -> list[str]:
     ]
 
 
-_EXPERTS = paths("Experts", "Qwen3Moe", "Mixtral", "DeepseekV3")
-
-
 def activation_of(module: object, *, gated: bool) -> str | None:
     """gemm8's name for it, if it has one."""
     name = _ACTIVATIONS.get(path(type(module)))
     return _GATED.get(name) if name and gated else name
-
-
-def is_conv1d(module: Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return path(type(module)) == "transformers.pytorch_utils.Conv1D"
-
-
-def is_training_layer(module: Module) -> bool:
-    return path(type(module)) == "gemm8.training.Linear"
-
-
-def is_plain_layer(module: Module) -> bool:
-    return type(module) is torch.nn.Linear or is_conv1d(module) or is_training_layer(module)
-
-
-def is_plain_experts(module: Module) -> bool:
-    """They hold `gate_up_proj` [E, 2I, H] and `down_proj` [E, H, I]."""
-    return path(type(module)) in _EXPERTS

@@ -1,130 +1,118 @@
-"""The experts of a mixture, in place of transformers' own."""
+"""Knows a module of experts by its weights and by what it computes."""
 
-from collections.abc import Iterable, Mapping
+import copy
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
 
-from gemm8._models import classes, scheme
-from gemm8._models.frozen import Frozen
-from gemm8._ops.experts import moe
-from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized, Scaling, dequantize
+from gemm8._modules.experts import Experts, Stack
+from gemm8._modules.experts_form import Form
+from gemm8._ops.activations import clamped_swiglu
 
-PARTS = ("gate_proj", "up_proj", "down_proj")
-_MOST_EXPERTS = 1024
+__all__ = ["Experts", "Stack", "activation_of", "form_of", "shapes_of"]  # Pickles name the two classes here.
 
-
-class Stack(Frozen):
-    """One projection of every expert, as [E, N, K]. It takes the weights one at a time, to hold no second copy."""
-
-    def __init__(
-        self, weights: Iterable[Quantized], count: int, scaling: Scaling, inputs: scheme.Inputs, dtype: torch.dtype
-    ) -> None:
-        super().__init__()
-        scales = []
-        with torch.inference_mode(False):
-            for index, weight in enumerate(weights):
-                if index == 0:
-                    data = weight.data.new_empty(count, *weight.shape)
-                data[index] = weight.data
-                scales.append(weight.scale)
-            # Group scales keep K as their slow axis, as the kernels like it.
-            scale = torch.stack([each.mT for each in scales]).mT if scaling == "group" else torch.stack(scales)
-        self._hold(Quantized(data, scale), scaling, inputs, dtype)
-
-    def _real_values(self, expert: int, dtype: torch.dtype) -> Tensor:
-        return dequantize(Quantized(self.weight_data[expert], self.weight_scale[expert]), dtype)
-
-    def extra_repr(self) -> str:
-        return f"{list(self.weight_data.shape)}, {self._description()}"
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+_GATES = {"swiglu": _PLAIN["silu"], "geglu": _PLAIN["gelu_tanh"], "geglu_erf": _PLAIN["gelu"]}
+_LARGE = 1e4  # past any limit that a model clamps at
+_POINTS = 4096
 
 
-class Experts(Module):
-    """The gate and the up projection stay apart, since each has scales of its own and may end in a ragged block."""
-
-    gate_proj: Stack
-    up_proj: Stack
-    down_proj: Stack
-    act_fn: Module
-    activation: Any
-    stored_names: tuple[str, ...]  # what checkpoints call the three parts
-
-    @classmethod
-    def _take_over(cls, module: Any, stacks: Mapping[str, Stack]) -> None:
-        module.stored_names = stored_names(module)
-        module.activation = classes.activation_of(module.act_fn, gated=True)
-        module._parameters.clear()
-        module.__class__ = cls
-        for part in PARTS:
-            module.add_module(part, stacks[part].train(module.training))
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
-            out: Tensor = _WithGradient.apply(hidden_states, top_k_index, top_k_weights, self)  # type: ignore[no-untyped-call]
-            return out
-        return self._run(hidden_states, top_k_index, top_k_weights)
-
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        gate, down = self.gate_proj, self.down_proj
-        data, scale = gate._operand(x)
-        return moe(
-            data,
-            (gate.quantized_weight, self.up_proj.quantized_weight),
-            down.quantized_weight,
-            ids,
-            weights,
-            activation=self.activation,
-            input_scaling=gate.input_scaling,
-            input_scale=scale,
-            hidden_scale=down.input_scale,
-            out_dtype=default_dtype(x),
+def form_of(module: Any) -> Form | None:
+    """None unless it holds stacks of experts in 16 or 32 bits, and is called in a way that gemm8 knows."""
+    gated = module._parameters.get("gate_up_proj") is not None
+    up, down = (module._parameters.get(name) for name in Form(gated=gated).parameters)
+    if up is None or down is None or up.dim() != 3 or down.dim() != 3 or len(up) != len(down):
+        return None
+    # transformers' interface for experts: such a module says how it is laid out, and takes each token's choices.
+    if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
+        return Form(
+            type(module),
+            gated,
+            transposed=module.is_transposed,
+            interleaved=gated and not getattr(module, "is_concatenated", True),
+            biased=getattr(module, "has_bias", False),
+            normed=getattr(module, "has_post_expert_norm", False),
         )
-
-    def _description(self) -> str:
-        return f"experts, {self.gate_proj._description()}"
-
-
-class _WithGradient(torch.autograd.Function):
-    """Differentiates one expert at a time on its real values, as if no input had been rounded."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-        ctx.experts = experts
-        ctx.save_for_backward(x, ids, weights)
-        return experts._run(x, ids, weights)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        (x, ids, weights), experts = ctx.saved_tensors, ctx.experts
-        grad_x, grad_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
-        for expert in ids[(ids >= 0) & (ids < len(experts.down_proj.weight_data))].unique().tolist():
-            gate, up, down = (experts.get_submodule(part)._real_values(expert, x.dtype) for part in PARTS)
-            tokens, slots = torch.where(ids == expert)
-            with torch.enable_grad():
-                rows, shares = x[tokens].detach().requires_grad_(), weights[tokens, slots].detach().requires_grad_()
-                out = (experts.act_fn(rows @ gate.mT) * (rows @ up.mT)) @ down.mT * shares[:, None]
-            grad_rows, grad_weights[tokens, slots] = torch.autograd.grad(out, (rows, shares), grad[tokens])
-            grad_x.index_add_(0, tokens, grad_rows.float())
-        return grad_x, None, grad_weights, None
-
-
-def stored_names(module: Module) -> tuple[str, ...]:
-    return ("w1", "w3", "w2") if type(module).__name__ == "MixtralExperts" else PARTS
-
-
-def objection(module: Any) -> str | None:
-    """Why `moe` cannot serve these experts of transformers'."""
-    if classes.activation_of(module.act_fn, gated=True) is None:
-        return f"its activation is {type(module.act_fn).__name__}"
-    if module.num_experts > _MOST_EXPERTS:
-        return f"it has more than {_MOST_EXPERTS} experts"
+    if len(module._parameters) == 2 and len(inspect.signature(type(module).forward).parameters) == 2:
+        forms = (Form(type(module), gated, transposed, batched=True) for transposed in (True, False))
+        return next((form for form in forms if _is_batched(module, form)), None)
     return None
 
 
-def split(gate_up: Tensor, down: Tensor) -> dict[str, Tensor]:
-    """transformers' two stacks as the three parts."""
-    return dict(zip(PARTS, (*gate_up.detach().chunk(2, dim=1), down.detach()), strict=True))
+def shapes_of(module: Any, form: Form) -> dict[str, torch.Size]:
+    """Of each part, as [E, N, K]."""
+    stacks = (form.weights(name, getattr(module, name).detach()) for name in form.parameters)
+    return {part: weight.shape for parts in stacks for part, weight in parts.items()}
+
+
+def _is_batched(module: Any, form: Form) -> bool:
+    """Tries a copy with two narrow experts."""
+    generator = torch.Generator().manual_seed(0)
+    width = module.down_proj.shape[2 if form.transposed else 1]
+    shapes = (2, 6 if form.gated else 3, width), (2, width, 3), (4, width)
+    up, down, x = (torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes)
+    twin = copy.copy(module)
+    twin._parameters = dict(zip(form.parameters, (up.mT, down.mT) if form.transposed else (up, down), strict=True))
+    try:
+        products = [x.view(2, 2, width) @ part.mT for part in form.split(form.first, up, 1).values()]
+        wanted, result = (form.hidden(module, products) @ down.mT).view(4, width), type(module).forward(twin, x)
+        return result.shape == wanted.shape and torch.allclose(result, wanted)
+    except Exception:  # Whatever it needs, these experts do not.
+        return False
+
+
+def activation_of(module: Any, form: Form) -> Any:
+    """The `activation` with which `moe` computes what the module does, or None."""
+    if form.normed or any(True for child in module.children() for _ in child.parameters()):
+        return None
+    width = shapes_of(module, form)["down_proj"][2]
+    generator, shape = torch.Generator().manual_seed(0), (2, -(-_POINTS // width), width)
+    # Sizes from 0.01 to `_LARGE`, evenly on a logarithmic scale, with either sign.
+    draws = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
+    gate, up = draws.sign() * _LARGE * 1e-6 ** draws.abs()
+    candidates: dict[Any, Tensor]
+    try:
+        with torch.no_grad():
+            actual = form.hidden(module, [gate.clone(), up.clone()][: len(form.parts) - 1])
+    except Exception:  # It does not run on the CPU, so it is none of these.
+        return None
+    if form.gated:
+        candidates, size = {name: function(gate) * up for name, function in _GATES.items()}, gate.abs() * (up.abs() + 1)
+        candidates |= _clamped(module, form, gate, up)
+    else:
+        candidates, size = {name: function(gate) for name, function in _PLAIN.items()}, gate.abs()
+    for activation, wanted in candidates.items():
+        if actual.shape == wanted.shape and ((actual - wanted).abs() <= 1e-5 * (size + wanted.abs())).all():
+            return activation
+    return None
+
+
+def _clamped(module: Any, form: Form, gate: Tensor, up: Tensor) -> dict[Any, Tensor]:
+    """The clamped SwiGLU that the module's gate would have to be, with its result.
+
+    For a small gate, that is a straight line in the up projection until the limit, and flat from there on.
+    """
+    small = 0.25
+    ups = torch.tensor([0, small, _LARGE], dtype=torch.float64, device="cpu")[:, None].repeat(1, gate.shape[1])
+    try:
+        start, near, far = form.hidden(module, [torch.full_like(ups, small), ups])[:, 0].tolist()
+        slope = (near - start) / small
+        found = (far - start) / slope, math.log(slope / (small - slope)) / small, start / slope
+        limit, alpha, offset = (float(f"{value:.6g}") for value in found)
+        activation = clamped_swiglu(math.inf if limit >= _LARGE else limit, alpha, offset)
+    except (RuntimeError, ValueError, ZeroDivisionError):  # No settings fit.
+        return {}
+    gate = gate.clamp(max=limit)
+    return {activation: gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + offset)}

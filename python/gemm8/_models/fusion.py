@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from gemm8._models import classes, promise, scheme
-from gemm8._models.projections import Projections
+from gemm8._models import classes
+from gemm8._modules import offload, promise, scheme
+from gemm8._modules.linear import Linear
+from gemm8._modules.projections import Projections
 from gemm8._ops.operands import default_dtype
 from gemm8._ops.quantize import Quantized, rms_norm_quantize
-from gemm8.nn import Linear
 
 _DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -141,6 +142,8 @@ class _Attention(Fused):
             self._joined = None
         elif self._whole() is None:
             self._joined = _join(self._parts[:3])
+        for layer in self._parts[:3]:
+            offload.when_offloaded(layer, self._plan)  # or the joined weight would stay on the device
 
     def _whole(self) -> Quantized | None:
         if self._joined is None:

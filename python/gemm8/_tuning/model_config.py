@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from gemm8._checkpoints.formats import Recipe, find_format
 from gemm8._error import Error
-from gemm8._models.formats import Recipe, find_format
-from gemm8._models.scheme import GROUP
+from gemm8._modules.scheme import GROUP
 from gemm8._tuning.workload import Layer
 
 # What `gemm8.convert` fuses in each kind of model.

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from gemm8._error import Error
-from gemm8._skip import Skip, skipped_names
+from gemm8._modules import roles
+from gemm8._modules.skip import Skip, skipped_names
 from gemm8.training._linear import FLOAT_DTYPES, Linear
 from gemm8.training._recipe import RecipeName, find_recipe
 
@@ -19,7 +20,8 @@ def convert(
 ) -> _Model:
     """Turns each `torch.nn.Linear` in `model` into a `gemm8.training.Linear`, in place, and returns `model`.
 
-    Parameters, hooks and ties stay as they are. One warning lists the layers that cannot be converted, with reasons.
+    Parameters, hooks and ties stay as they are. Adapters and task heads are left alone. One warning lists the layers
+    that are not converted, with reasons.
 
     Args:
         model: Any module, or one layer. Layers that are converted already take the new recipe.
@@ -33,12 +35,14 @@ def convert(
     gradient_dtype = find_recipe("convert", recipe, gradient_dtype).gradient_dtype
     layers = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_linear(each)}
     settled = {layers[name] for name in skipped_names("training.convert", layers, skip)}
+    left_alone = dict.fromkeys(roles.task_heads(model), "it is in a task head")
+    left_alone |= dict.fromkeys(roles.adapters(model), "it is in an adapter")
     refusals = []
     for name, layer in layers.items():
         if layer in settled:
             continue
         settled.add(layer)
-        if reason := _why_not(layer):
+        if reason := _why_not(layer) or (type(layer) is not Linear and left_alone.get(layer)):
             refusals.append(f"\n  {name or 'the model itself'}: {reason}")
         else:
             layer.__class__ = Linear

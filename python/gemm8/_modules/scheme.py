@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm8._error import Error
 from gemm8._ops.layers import InputScaling
-from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantize import Quantized, Scaling
 
 SCALINGS: tuple[Scaling, ...] = get_args(Scaling)
 NARROW_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
@@ -23,6 +23,19 @@ class Inputs(NamedTuple):
     scale: Tensor | None = None  # static
     power_of_two: bool = False
     amax_limit: float | None = None
+
+
+class FrozenWeight(NamedTuple):
+    """All that a quantised layer holds, but for its bias."""
+
+    weight: Quantized  # [N, K], or [E, N, K] for experts
+    scaling: Scaling
+    inputs: Inputs
+
+
+def kernel_layout(scale: Tensor, scaling: Scaling) -> Tensor:
+    """Group scales keep K as their slow axis, as the kernels like it."""
+    return scale.mT.contiguous().mT if scaling == "group" else scale.contiguous()
 
 
 def scale_shape(shape: tuple[int, ...], scaling: Scaling) -> tuple[int, int]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gemm8._checkpoints.files import WIDE_DTYPES
 from gemm8._error import Error
 
-_WIDE_DTYPES = ("F64", "F32", "BF16", "F16")
 # Tables that are looked up, not multiplied.
 _EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$")
 # GPT-2 stores the layers with these names as [K, N]. Its descendants keep the names and store [N, K].
@@ -55,9 +55,7 @@ def _matrices(file: Path) -> dict[str, tuple[int, int]]:
     try:
         with safe_open(file, framework="pt") as tensors:
             headers = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118 - it is no dict
-            shapes = {
-                name: header.get_shape() for name, header in headers.items() if header.get_dtype() in _WIDE_DTYPES
-            }
+            shapes = {name: header.get_shape() for name, header in headers.items() if header.get_dtype() in WIDE_DTYPES}
     except (SafetensorError, OSError) as error:
         raise Error(f"cannot read {file}: {error}. It may be cut off, or not a safetensors file.") from error
     return {

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm8._models import promise, scheme
-from gemm8._models.storage import held, move_bits, standalone
+from gemm8._modules import offload, promise, scheme
+from gemm8._modules.storage import held, move_bits, standalone
 from gemm8._ops.quantize import Quantized, Scaling, quantize
 
 _STORED = ("weight_data", "weight_scale", "input_scale")
@@ -32,6 +32,18 @@ class Frozen(torch.nn.Module):
         self.register_buffer("weight_data", held(weight.data))
         self.register_buffer("weight_scale", held(weight.scale.float()))
         self.register_buffer("input_scale", static)
+
+    def _make_static(self, scale: Tensor) -> None:
+        """Gives the input a static scale, in place of any other way to quantise it."""
+        device = "cpu" if self.weight_data.is_meta else self.weight_data.device
+        self.input_scaling, self.power_of_two, self.amax_limit = "tensor", False, None
+        self.input_scale = held(scale.to(device, torch.float32, copy=True).reshape(1))
+        offload.join_hook(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == offload.HOOK:
+            offload.join_hook(self)
 
     @property
     def quantized_weight(self) -> Quantized:
@@ -103,14 +115,24 @@ class Frozen(torch.nn.Module):
                 )
                 return
             state_dict[own_key] = state_dict.pop(key)
-        if self.scaling == "row" and scale_key in state_dict and state_dict[scale_key].numel() == 1:
-            state_dict[scale_key] = state_dict[scale_key].reshape(()).expand_as(self.weight_scale).contiguous()
+        if scale_key in state_dict:
+            state_dict[scale_key] = self._fitted_scale(state_dict[scale_key])
+        if self.input_scale is None and self.input_scaling is not None and f"{prefix}input_scale" in state_dict:
+            self._make_static(torch.ones(1))
         missing: list[str] = []
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
         missing_keys += [key if name == own_key else name for name in missing]
         # A CUDA graph that was captured earlier runs no check of its own.
         promise.settle(self.weight_data)
         promise.settle(self.weight_scale)
+
+    def _fitted_scale(self, scale: Tensor) -> Tensor:
+        """Fusion turns tensor scales into row scales, so either may meet a layer that has the other."""
+        if self.scaling == "row" and scale.numel() == 1:
+            return scale.reshape(()).expand_as(self.weight_scale).contiguous()
+        if self.scaling == "tensor" and scale.numel() > 1 and scale.shape == (*self.weight_data.shape[:-1], 1):
+            self.scaling, self.weight_scale = "row", held(self.weight_scale.expand(scale.shape).contiguous())
+        return scheme.kernel_layout(scale, self.scaling) if scale.dim() > 1 else scale
 
     def _description(self) -> str:
         dtype = str(self.weight_data.dtype).removeprefix("torch.")

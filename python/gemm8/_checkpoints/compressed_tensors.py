@@ -1,0 +1,94 @@
+"""`quant_method: compressed-tensors`: groups of layers, each with a scheme of its own."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gemm8._checkpoints.recipe import Kinds, Reader, Recipe, Settings, UnsupportedError, expect
+from gemm8._error import Error
+from gemm8._modules.scheme import GROUP
+from gemm8._ops.quantize import Scaling
+
+_STRATEGIES: dict[str, dict[str, Any]] = {
+    "tensor": {"strategy": "tensor"},
+    "row": {"strategy": "channel"},
+    "group": {"strategy": "group", "group_size": GROUP},
+    "block": {"strategy": "block", "block_structure": [GROUP, GROUP]},
+}
+
+
+def reader(settings: Settings) -> Reader:
+    if settings.get("transform_config"):
+        raise UnsupportedError("transform_config rotates the layers' inputs, which gemm8 does not do.")
+    expect(settings.get("sparsity_config") or {}, "format", None, "dense")
+    # As in compressed-tensors, the last group with a target has it, and patterns are tried in alphabetical order.
+    groups = {target: group for group in settings["config_groups"].values() for target in group["targets"]}
+    patterns = {target: re.compile(target[3:]) for target in sorted(groups) if target.startswith("re:")}
+
+    def recipe(names: Sequence[str]) -> Recipe:
+        """A layer's own name comes first, then a pattern, then its class."""
+        matches = (target for target, pattern in patterns.items() if any(map(pattern.match, names)))
+        for targets in (names, matches, ("Linear", "Conv1D")):
+            for target in targets:
+                if target in groups:
+                    return _recipe(groups[target])
+        raise UnsupportedError(f"none of the config_groups has {names[0]} among its targets.")
+
+    return recipe
+
+
+def _recipe(group: Settings) -> Recipe:
+    weights, inputs = group["weights"], group.get("input_activations")
+    scaling = _strategy(weights, {"tensor": "tensor", "channel": "row", "group": "group", "block": "block"})
+    expect(weights, "symmetric", True, None)
+    expect(weights, "actorder", None, False, "weight", "static")
+    if not inputs:
+        return Recipe(scaling, None)
+    expect(inputs, "type", weights.get("type"))
+    if not inputs.get("dynamic"):
+        _strategy(inputs, {"tensor": "tensor"})
+        expect(inputs, "symmetric", True, None)
+        return Recipe(scaling, "static")
+    # Nothing stored depends on how a dynamic input is rounded, so an asymmetric one is rounded symmetrically.
+    return Recipe(scaling, _strategy(inputs, {"tensor": "tensor", "token": "row", "group": "group"}))
+
+
+def _strategy(arguments: Settings, scalings: dict[str, Scaling]) -> Scaling:
+    expect(arguments, "num_bits", 8, None)
+    scaling = scalings[expect(arguments, "strategy", *scalings)]
+    if scaling == "group":
+        expect(arguments, "group_size", GROUP)
+    if scaling == "block":
+        expect(arguments, "block_structure", [GROUP, GROUP], f"{GROUP}x{GROUP}")
+    return scaling
+
+
+def describe(kinds: Kinds, others: list[str]) -> Settings:
+    """The largest group targets the class, and the others name their layers."""
+    ordered = sorted(kinds.items(), key=lambda kind: -len(kind[1]))
+    groups = [{**_group(*kind, names[0]), "targets": list(names)} for kind, names in ordered]
+    groups[0]["targets"] = ["Linear"]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": others,
+    }
+
+
+def _group(dtype: torch.dtype, recipe: Recipe, layer: str) -> Settings:
+    if dtype == torch.float8_e5m2 or recipe.power_of_two or recipe.amax_limit is not None:
+        trait = "an e5m2 weight" if dtype == torch.float8_e5m2 else "power_of_two or amax_limit in this model"
+        raise Error(f"gemm8: no published format holds {layer}, with {trait}. Save the model's state_dict() instead.")
+    kind = "int" if dtype == torch.int8 else "float"
+    shared = {"num_bits": 8, "type": kind, "symmetric": True}
+    weights = {**shared, "dynamic": False, **_STRATEGIES[recipe.scaling]}
+    if recipe.inputs is None:
+        return {"format": "naive-quantized", "weights": weights, "input_activations": None}
+    strategy = (_STRATEGIES | {"row": {"strategy": "token"}, "static": _STRATEGIES["tensor"]})[recipe.inputs]
+    inputs = {**shared, "dynamic": recipe.inputs != "static", **strategy}
+    return {"format": f"{kind}-quantized", "weights": weights, "input_activations": inputs}

@@ -1,0 +1,1 @@
+"""Modules with frozen 8-bit weights, in plain torch.nn."""
