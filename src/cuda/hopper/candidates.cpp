@@ -37,7 +37,8 @@ struct Proposer {
     if (variant.skinny()) {
       if (variant.resident_blocks() > 1)
         budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
-      wanted = std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
+      wanted =
+          std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
       config.prefetch_steps = variant.widens() ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
     if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended

@@ -23,8 +23,8 @@ struct CostModel {
   double turned_step_per_column = 0.00207;
   double turned_scaling_per_column = 0.00143;
   double turned_per_part = 0.000265;  // where the warpgroups take turns
-  double turned_series = 0.00436;    // where they do not
-  double lone_step = 0.0831;         // `turned` with one warpgroup
+  double turned_series = 0.00436;     // where they do not
+  double lone_step = 0.0831;          // `turned` with one warpgroup
   double lone_step_per_token = 0.000177;
   double lone_scaling_per_token = 0.00105;
   double power_slowdown = 0.19;  // with every multiprocessor busy, the clock falls
@@ -32,13 +32,13 @@ struct CostModel {
   // Loading a step of `wide` or `turned`.
   double tiled_load_per_row = 0.000141;
   double lone_load_per_row = 0.000419;
-  double token_load_cost = 2.79;          // of a row, beside a weight's
-  double zero_row = 0.000224;          // that TMA fills past the last token
-  double load_latency = 0.852;         // which the stages share
-  double pair_latency = 0.0557;         // a stage is refilled only when all the blocks that share it have freed it
-  double l2_per_row = 0.000631;         // of weights
+  double token_load_cost = 2.79;      // of a row, beside a weight's
+  double zero_row = 0.000224;         // that TMA fills past the last token
+  double load_latency = 0.852;        // which the stages share
+  double pair_latency = 0.0557;       // a stage is refilled only when all the blocks that share it have freed it
+  double l2_per_row = 0.000631;       // of weights
   double tokens_cost = 1.26;          // beside the weights', since the tokens stay in L2
-  double common_tokens_cost = 1.69;       // when all blocks read the same
+  double common_tokens_cost = 1.69;   // when all blocks read the same
   double shared_weights_cost = 1.16;  // when a pair loads them once
   double shared_tokens_cost = 1.16;
   double tokens_by_four_cost = 0.871;
@@ -96,7 +96,7 @@ struct CostModel {
   double epilogue_not_hidden = 0.459;
   double exchange = 0.125;
   double exchange_per_token = 0.00527;
-  double doubling_up = 0.502;    // blocks placed while the last kernel runs spread unevenly
+  double doubling_up = 0.502;   // blocks placed while the last kernel runs spread unevenly
   double stagger_gain = 0.435;  // many small blocks end at different times, which keeps memory busy
   double stagger_steps = 3.45;  // below which that gain fades
   double narrow_rows = 0.404;   // for a tile that leaves all of a warpgroup's rows unused

@@ -165,8 +165,9 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
 
   constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
   const int most = std::min(params.shared.stages, params.schedule.steps_each);
-  first_loads.stages =
-      variant.skinny() ? std::min(most, std::max(4, kBytesInFlight / weight_bytes_in_step(config))) : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
+  first_loads.stages = variant.skinny()
+                           ? std::min(most, std::max(4, kBytesInFlight / weight_bytes_in_step(config)))
+                           : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
   first_loads.paces = first_loads.stages < most;
   first_loads.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch);
   for (int rank = 0; rank < kMulticastRanks; ++rank)

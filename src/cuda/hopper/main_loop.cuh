@@ -342,7 +342,7 @@ class MainLoop {
   SharedAddress release_;
   bool releases_;
   int row_[1]{static_cast<int>(threadIdx.x) / 32 * kWarpRows + lane_index() / 4};  // the first of this thread's two
-  Stage stage_{0, rows_, columns_};  // the next turn's
+  Stage stage_{0, rows_, columns_};                                                // the next turn's
   Scales scales_{};
 };
 
