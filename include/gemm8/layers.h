@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 
 #include "gemm8/plan.h"
 
@@ -18,7 +19,11 @@ struct Weight {
   std::optional<View> bias{};  ///< [N], or [E, N] for experts
 };
 
-/// out = cast((activation(x @ weight^T + bias) + residual) / out_scale)
+/// What a layer may apply to a 16- or 32-bit `x` first. Leave the norm's `residual` unset: a layer never writes its
+/// input. The layer's own `batch_invariant` covers it.
+using Norm = std::variant<std::monostate, RmsNorm, LayerNorm>;
+
+/// out = cast((activation(norm(x) @ weight^T + bias) + residual) / out_scale)
 struct Linear {
   View x{};  ///< [..., K]
   Weight weight{};
@@ -35,9 +40,10 @@ struct Linear {
   bool batch_invariant = false;        ///< As in `Matmul`.
   int max_sms = 0;                     ///< As in `Matmul`.
   GateClamp clamp{};                   ///< As in `Matmul`.
+  Norm norm{};
 };
 
-/// out = activation(x @ up^T + up.bias) @ down^T + down.bias + residual. Fields mean what they do in `Linear`.
+/// out = activation(norm(x) @ up^T + up.bias) @ down^T + down.bias + residual. Fields mean what they do in `Linear`.
 struct Mlp {
   View x{};
   Weight up{};
@@ -53,6 +59,7 @@ struct Mlp {
   bool batch_invariant = false;
   int max_sms = 0;
   GateClamp clamp{};
+  Norm norm{};
 };
 
 /// out[t] = residual[t] + the sum over c of expert_weights[t, c] * the `Mlp` of expert expert_ids[t, c] on x[t].

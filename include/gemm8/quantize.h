@@ -13,10 +13,19 @@ enum class Scaling : std::uint8_t { tensor, row, group, block };
 
 /// x / sqrt(mean(x^2) + eps) * weight along the last axis, in fp32.
 struct RmsNorm {
-  View weight{};  ///< [K]
+  View weight{};  ///< [K]. Left as it is, the norm has no weight.
   float eps = 1e-6F;
   std::optional<MutableView> residual{};  ///< If set, residual += x, and the norm is that of the stored sum.
   bool batch_invariant = false;           ///< Sums a row in the same order however many rows there are.
+};
+
+/// (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias along the last axis, in fp32.
+struct LayerNorm {
+  View weight{};               ///< As in `RmsNorm`.
+  std::optional<View> bias{};  ///< [K]
+  float eps = 1e-5F;
+  std::optional<MutableView> residual{};  ///< As in `RmsNorm`.
+  bool batch_invariant = false;           ///< As in `RmsNorm`.
 };
 
 /// out = round(x / scale), to nearest even and saturating, with K as the last axis.
@@ -29,7 +38,8 @@ struct Quantize {
   std::optional<Scale> static_scale{};  ///< Set this or `scale`. Its own shape says what shares it.
   bool power_of_two = false;            ///< Rounds a computed scale up.
   float amax_limit = std::numeric_limits<float>::infinity();
-  std::optional<RmsNorm> norm{};  ///< Applied to `x` first.
+  std::optional<RmsNorm> norm{};          ///< Applied to `x` first.
+  std::optional<LayerNorm> layer_norm{};  ///< The same. Set at most one of the two.
 };
 
 /// Where a quantised matrix goes. It has no `scale` under a static one.

@@ -83,6 +83,11 @@ InputScaling parse_input_scaling(Argument value) {
       value, {{"auto", automatic}, {"tensor", tensor}, {"row", row}, {"group", group}, {"block", block}, {"", none}});
 }
 
+detail::NormKind parse_norm(Argument value) {
+  using enum detail::NormKind;
+  return choose<detail::NormKind>(value, {{"rms", rms}, {"layer", layer}});
+}
+
 Activation parse_activation(Argument value, GateClamp& clamp) {
   if (value.is_none()) return Activation::none;
   constexpr std::string_view kClamped = "clamped_swiglu(";

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/problem.h"
 #include "parameters.h"
 
 namespace gemm8::python {
@@ -13,6 +14,7 @@ inline bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DTy
 DType parse_dtype(Argument value);
 Scaling parse_scaling(Argument value);
 InputScaling parse_input_scaling(Argument value);
+detail::NormKind parse_norm(Argument value);
 /// Also sets `clamp`, if the value is a result of `gemm8.clamped_swiglu`.
 Activation parse_activation(Argument value, GateClamp& clamp);
 Accumulate parse_accumulate(Argument value);

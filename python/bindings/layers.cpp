@@ -26,6 +26,23 @@ std::optional<Weight> read_second(Call& call, const ProjectionNames& names, cons
               " is one tensor. Use one bias, with the gate's first.");
 }
 
+template <const char* kParameters>
+Norm read_norm(Call& call, Arguments<kParameters> in) {
+  if (in["norm"].is_none()) return {};
+  const Argument given = in["norm_weight"].called(kNormNames.weight);
+  const View weight = given.is_none() ? View() : call.input(given);
+  // The library would take a traced tensor of no axes, which has no data either, for a norm without a weight.
+  if (!given.is_none() && weight.shape.size() == 0) throw Error("norm.weight has shape []. Use [K], or None.");
+  const float eps = parse_number(in["norm_eps"].called(kNormNames.eps));
+  if (parse_norm(in["norm"]) == detail::NormKind::rms) return RmsNorm{.weight = weight, .eps = eps};
+  Norm norm;
+  auto& layer_norm = norm.emplace<LayerNorm>();
+  layer_norm.weight = weight;
+  layer_norm.bias = call.optional_input(in["norm_bias"].called(kNormNames.bias));
+  layer_norm.eps = eps;
+  return norm;
+}
+
 template <Layer Operation>
 nb::object run_layer(Call& call, Operation& layer, DType out_dtype) {
   apply_settings(layer);
@@ -36,7 +53,7 @@ nb::object run_layer(Call& call, Operation& layer, DType out_dtype) {
 constexpr char kLinear[] =
     "Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight, Tensor? second_scale, "
     "Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual, ScalarType out_dtype, "
-    "Scale out_scale, bool constant_weight";
+    "Scale out_scale, bool constant_weight, str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
 nb::object linear(Call& call, Arguments<kLinear> in) {
   Linear layer{
@@ -48,7 +65,8 @@ nb::object linear(Call& call, Arguments<kLinear> in) {
       .input_scale = call.optional_scale(in["input_scale"]),
       .residual = call.optional_input(in["residual"]),
       .out_scale = call.scale(in["out_scale"]),
-      .constant_weight = parse_flag(in["constant_weight"]) && !call.copied_an_input()};
+      .norm = read_norm(call, in)};
+  layer.constant_weight = parse_flag(in["constant_weight"]) && !call.copied_an_input();
   layer.activation = parse_activation(in["activation"], layer.clamp);
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }
@@ -72,10 +90,12 @@ Perceptron read_perceptron(Call& call, Arguments<kParameters> in) {
 constexpr char kMlp[] =
     "Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale, "
     "Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor? down_scale, Tensor? down_bias, str? input_scaling, "
-    "str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights";
+    "str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights, "
+    "str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
 nb::object mlp(Call& call, Arguments<kMlp> in) {
   auto layer = read_perceptron<Mlp>(call, in);
+  layer.norm = read_norm(call, in);
   layer.constant_weights = parse_flag(in["constant_weights"]) && !call.copied_an_input();
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }

@@ -16,6 +16,7 @@ from gemm8._ops.activations import clamped_swiglu
 from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.layers import linear, mlp
 from gemm8._ops.matmul import explain, scaled_mm
+from gemm8._ops.norms import LayerNorm, RmsNorm
 from gemm8._ops.quantize import Quantized, dequantize, quantize, rms_norm_quantize
 from gemm8._ops.settings import configure
 from gemm8._tuning import autotune
@@ -23,7 +24,9 @@ from gemm8._tuning import autotune
 __all__ = [
     "Error",
     "Gemm8Config",
+    "LayerNorm",
     "Quantized",
+    "RmsNorm",
     "__version__",
     "autotune",
     "clamped_swiglu",

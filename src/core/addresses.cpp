@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/norm.h"
 #include "core/text.h"
 
 namespace gemm8::detail {
@@ -112,10 +113,13 @@ void check_addresses(const Quantize& quantization, Workspace workspace) {
   Footprint call(workspace);
   call.writes("out", quantization.out);
   call.writes("scale", quantization.scale);
-  if (quantization.norm) {
-    call.writes("residual", quantization.norm->residual);
-    call.reads("weight", quantization.norm->weight);
-  }
+  const auto add_norm = [&](const auto& norm) {
+    if (!norm) return;
+    call.writes("residual", norm->residual);
+    if (is_given(norm->weight)) call.reads("weight", norm->weight);
+  };
+  add_norm(quantization.norm), add_norm(quantization.layer_norm);
+  if (quantization.layer_norm) call.reads("bias", quantization.layer_norm->bias);
   call.reads("x", quantization.x);
   if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
 }

@@ -1,6 +1,7 @@
 // Validation: from the caller's views to problems, or to an `Error` that says what is wrong.
 #pragma once
 
+#include "core/norm.h"
 #include "core/problem.h"
 #include "core/routing.h"
 #include "gemm8/experts.h"
@@ -9,6 +10,7 @@ namespace gemm8::detail {
 
 GEMM8_API Problem describe(const Matmul& product);
 Cast describe(const Quantize& quantization);
+Cast describe(const Normalize& normalization);
 TwoWayCast describe(const QuantizeBothWays& quantization);
 Copy describe(const Dequantize& dequantization);
 Sorting describe(const SortByExpert& sort);

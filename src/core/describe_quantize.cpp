@@ -39,18 +39,33 @@ void describe_scale(const Arguments& arguments, const Quantize& quantization, Ca
   }
 }
 
-void describe_norm(const Arguments& arguments, const RmsNorm& norm, const View& x, Cast& cast) {
-  arguments.check("weight", norm.weight, kUnquantizedTypes);
-  if (norm.weight.shape != Dims{cast.k})
-    refuse("weight has shape ", norm.weight.shape, ", but x is ", x.shape, ". Use [", cast.k, "].");
-  if (!(norm.eps >= 0)) refuse("eps is ", norm.eps, ", but must be 0 or more.");
-  cast.norm_weight = arguments.matrix(norm.weight);
+void describe_norm(const Arguments& arguments, const AnyNorm& norm, const View& x, Cast& cast) {
+  check_norm(arguments, {"weight", "bias", "eps"}, norm, x);
+  cast.norm = norm.kind;
+  if (is_given(norm.weight)) cast.norm_weight = arguments.matrix(norm.weight);
+  if (norm.bias) cast.norm_bias = arguments.matrix(*norm.bias);
   cast.eps = norm.eps;
   cast.batch_invariant = norm.batch_invariant;
   if (norm.residual) {
     arguments.check_output("residual", *norm.residual, x.shape, kUnquantizedTypes);
     cast.residual = arguments.matrix(*norm.residual);
   }
+}
+
+Cast describe_cast(const Quantize& quantization, bool quantizes) {
+  const View& x = quantization.x;
+  const Arguments arguments("x", x, batch_axes(x.shape));
+  arguments.check("x", x, kUnquantizedTypes);
+  Cast cast = over<Cast>("x", x, arguments);
+  arguments.check_output("out", quantization.out, x.shape, quantizes ? k8BitTypes : kUnquantizedTypes);
+  cast.x = arguments.matrix(x);
+  cast.out = arguments.matrix(quantization.out);
+  cast.computes_scale = false;
+  if (quantizes) describe_scale(arguments, quantization, cast);
+  if (quantization.norm && quantization.layer_norm) refuse("norm and layer_norm are both set. Set one of them.");
+  if (quantization.norm) describe_norm(arguments, AnyNorm(*quantization.norm), x, cast);
+  if (quantization.layer_norm) describe_norm(arguments, AnyNorm(*quantization.layer_norm), x, cast);
+  return cast;
 }
 
 /// The cast of `x`, which is the call's matrix or its transpose.
@@ -96,18 +111,19 @@ Copy describe_upright(const Dequantize& dequantization) {
 
 }  // namespace
 
-Cast describe(const Quantize& quantization) {
-  const View& x = quantization.x;
-  const Arguments arguments("x", x, batch_axes(x.shape));
-  arguments.check("x", x, kUnquantizedTypes);
-  Cast cast = over<Cast>("x", x, arguments);
-  arguments.check_output("out", quantization.out, x.shape, k8BitTypes);
-  cast.x = arguments.matrix(x);
-  cast.out = arguments.matrix(quantization.out);
-  describe_scale(arguments, quantization, cast);
-  if (quantization.norm) describe_norm(arguments, *quantization.norm, x, cast);
-  return cast;
+void check_norm(const Arguments& arguments, const NormNames& names, const AnyNorm& norm, const View& x) {
+  const Dims row{x.shape[x.shape.size() - 1]};
+  const auto check_vector = [&](const char* name, const View& vector) {
+    arguments.check(name, vector, kUnquantizedTypes);
+    if (vector.shape != row) refuse(name, " has shape ", vector.shape, ", but x is ", x.shape, ". Use ", row, ".");
+  };
+  if (is_given(norm.weight)) check_vector(names.weight, norm.weight);
+  if (norm.bias) check_vector(names.bias, *norm.bias);
+  if (!(norm.eps >= 0)) refuse(names.eps, " is ", norm.eps, ", but must be 0 or more.");
 }
+
+Cast describe(const Quantize& quantization) { return describe_cast(quantization, true); }
+Cast describe(const Normalize& normalization) { return describe_cast(normalization, false); }
 
 TwoWayCast describe(const QuantizeBothWays& quantization) {
   const View& x = quantization.x;

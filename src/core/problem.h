@@ -152,18 +152,23 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
-/// A `Quantize`, of [m, k] matrices.
+enum class NormKind : std::uint8_t { none, rms, layer };
+
+/// A `Quantize`, of [m, k] matrices. After a norm, `out` may also have 16 or 32 bits, and no scale.
 struct Cast {
   Device device = Device::cpu();
   int m = 0, k = 0;
   Scaling scaling = Scaling::row;
   bool computes_scale = true, power_of_two = false, batch_invariant = false;
+  NormKind norm = NormKind::none;
   float amax_limit = INFINITY, eps = 0;
   Batch batch;
   Matrix x, out;
   ScaleGrid scale;
-  Matrix norm_weight, residual;
+  Matrix norm_weight, norm_bias, residual;
 
+  GEMM8_INLINE bool norms() const { return norm != NormKind::none; }
+  void drop_norm() { norm = NormKind::none, norm_weight = norm_bias = residual = {}; }
   /// The scale for values whose largest finite magnitude is `amax`.
   GEMM8_INLINE float scale_for(float amax) const;
 
@@ -173,7 +178,7 @@ struct Cast {
   }
   template <class Visitor>
   void visit_others(Visitor&& visit) {
-    visit(norm_weight);
+    visit(norm_weight), visit(norm_bias);
   }
   bool operator==(const Cast&) const = default;
 };

@@ -1,4 +1,6 @@
 // Quantisation, the norm before it, and copies, on the CPU.
+#include <numeric>
+
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 #include "plan/backends.h"
@@ -14,32 +16,34 @@ class Source {
   Source(const Cast& cast, int batch_index, int row)
       : cast_(cast),
         values_(cast.residual.present ? cast.residual : cast.x, cast.batch, batch_index, row, cast.k),
-        weight_(cast.norm_weight, cast.batch, 0, 0, cast.k) {
-    if (!cast.norm_weight.present) return;
-    const Row x(cast.x, cast.batch, batch_index, row, cast.k);
-    Group squares{};
-    for (int group = 0; group < ceil_div(cast.k, kGroup); ++group) {
-      Group values, added;
-      values_.read(group, values);
-      if (cast.residual.present) {
-        x.read(group, added);
-        for (int i = 0; i < kGroup; ++i) values[i] += added[i];
-        values_.write(group, values);
-        values_.read(group, values);
-      }
-      for (int i = 0; i < kGroup; ++i) squares[i] += values[i] * values[i];
+        weight_(cast.norm_weight, cast.batch, 0, 0, cast.k),
+        bias_(cast.norm_bias, cast.batch, 0, 0, cast.k) {
+    if (cast.residual.present) add(Row(cast.x, cast.batch, batch_index, row, cast.k));
+    if (cast.norm == NormKind::rms)
+      inverse_deviation_ = inverse_root(mean_of([](float value) { return value * value; }));
+    if (cast.norm == NormKind::layer) {
+      mean_ = mean_of([](double value) { return value; });
+      inverse_deviation_ = inverse_root(mean_of([&](double value) { return (value - mean_) * (value - mean_); }));
     }
-    double sum = 0;
-    for (const float square : squares) sum += square;
-    inverse_rms_ = static_cast<float>(1 / std::sqrt(sum / cast.k + cast.eps));
   }
 
   void read(int group, Group& values) const {
-    values_.read(group, values, inverse_rms_);
-    if (!cast_.norm_weight.present) return;
-    Group weights;
-    weight_.read(group, weights);
-    for (int i = 0; i < kGroup; ++i) values[i] *= weights[i];
+    if (cast_.norm == NormKind::layer) {
+      values_.read(group, values);
+      for (int i = 0; i < values_.count(group); ++i)
+        values[i] = static_cast<float>(values[i] - mean_) * inverse_deviation_;
+    } else {
+      values_.read(group, values, inverse_deviation_);
+    }
+    Group terms;
+    if (cast_.norm_weight.present) {
+      weight_.read(group, terms);
+      for (int i = 0; i < kGroup; ++i) values[i] *= terms[i];
+    }
+    if (cast_.norm_bias.present) {
+      bias_.read(group, terms);
+      for (int i = 0; i < kGroup; ++i) values[i] += terms[i];
+    }
   }
 
   float amax(int first_group, int end_group) const {
@@ -53,9 +57,35 @@ class Source {
   }
 
  private:
+  int groups() const { return ceil_div(cast_.k, kGroup); }
+  float inverse_root(double square) const { return static_cast<float>(1 / std::sqrt(square + cast_.eps)); }
+
+  void add(const Row& x) const {
+    for (int group = 0; group < groups(); ++group) {
+      Group values, added;
+      values_.read(group, values);
+      x.read(group, added);
+      for (int i = 0; i < kGroup; ++i) values[i] += added[i];
+      values_.write(group, values);
+    }
+  }
+
+  /// The mean of `term(value)` over the row, with a sum of the term's own type for each place in a group.
+  template <class Term>
+  double mean_of(Term term) const {
+    decltype(term(0.F)) sums[kGroup]{};
+    for (int group = 0; group < groups(); ++group) {
+      Group values;
+      values_.read(group, values);
+      for (int i = 0, count = values_.count(group); i < count; ++i) sums[i] += term(values[i]);
+    }
+    return std::accumulate(sums, sums + kGroup, 0.0) / cast_.k;
+  }
+
   const Cast& cast_;
-  Row values_, weight_;
-  float inverse_rms_ = 1;
+  Row values_, weight_, bias_;
+  double mean_ = 0;
+  float inverse_deviation_ = 1;
 };
 
 /// Calls `body(batch index, row, thread)` for every `step`th row.

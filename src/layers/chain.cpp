@@ -53,7 +53,8 @@ void validate(const Chain& chain) {
   for_each_step(chain, [](const auto& operation) { detail::validate(operation); });
 }
 
-// Every layer is planned here, with all of its steps in view. Each step gets the plan that it would get alone.
+// Every layer is planned here, with all of its steps in view. A product gets the plan that it would get alone, and so
+// the same bits. Its kernel may then take over the cast before it.
 Plan plan_chain(const Chain& chain, Plan (*plan_product)(const Matmul&)) {
   std::vector<Plan> plans;
   plans.reserve(chain.steps().size());

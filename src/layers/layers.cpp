@@ -13,9 +13,9 @@ class Reads {
  public:
   explicit Reads(const Linear& layer) {
     add("x", layer.x), add("input_scale", layer.input_scale), add("out_scale", layer.out_scale.grid);
-    add(kWeightNames, layer.weight, layer.second_weight);
+    add(kWeightNames, layer.weight, layer.second_weight), add_norm(layer.norm);
   }
-  explicit Reads(const Mlp& layer) { add_perceptron(layer); }
+  explicit Reads(const Mlp& layer) { add_perceptron(layer), add_norm(layer.norm); }
   explicit Reads(const Moe& layer) {
     add_perceptron(layer);
     add("expert_ids", layer.expert_ids), add("expert_weights", layer.expert_weights);
@@ -37,6 +37,13 @@ class Reads {
   void add(const ProjectionNames& names, const Weight& first, const std::optional<Weight>& second) {
     add(names.first(second.has_value()), first);
     if (second) add(names.second, *second);
+  }
+  void add_norm(const Norm& norm) {
+    const auto* layer_norm = std::get_if<LayerNorm>(&norm);
+    const auto* rms_norm = std::get_if<RmsNorm>(&norm);
+    const View* weight = layer_norm ? &layer_norm->weight : rms_norm ? &rms_norm->weight : nullptr;
+    if (weight && is_given(*weight)) add(kNormNames.weight, *weight);
+    if (layer_norm) add(kNormNames.bias, layer_norm->bias);
   }
   template <class Layer>
   void add_perceptron(const Layer& layer) {

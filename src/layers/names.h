@@ -1,6 +1,8 @@
 // What errors call a layer's weights. The Python package's arguments have the same names.
 #pragma once
 
+#include "core/norm.h"
+
 namespace gemm8::detail::layers {
 
 struct WeightNames {
@@ -19,5 +21,6 @@ inline constexpr ProjectionNames kWeightNames{{"weight", "weight.scale", "bias"}
 inline constexpr ProjectionNames kUpNames{
     {"up", "up.scale", "up_bias"}, {"up[0]", "up[0].scale", "up_bias"}, {"up[1]", "up[1].scale", "up_bias[1]"}};
 inline constexpr ProjectionNames kDownNames{{"down", "down.scale", "down_bias"}, {}, {}};
+inline constexpr NormNames kNormNames{"norm.weight", "norm.bias", "norm.eps"};
 
 }  // namespace gemm8::detail::layers

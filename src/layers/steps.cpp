@@ -22,6 +22,18 @@ void check_residual(const std::optional<View>& residual, const Dims& shape) {
            ". Use that shape, or one that broadcasts to it.");
 }
 
+bool is_set(const Norm& norm) { return !std::holds_alternative<std::monostate>(norm); }
+
+void check_norm(const Arguments& arguments, const Norm& norm, const View& x) {
+  if (!is_set(norm)) return;
+  if (is_quantized(x.dtype))
+    refuse("norm is given, but x is already quantised to ", x.dtype, ". Pass x in 16 or 32 bits, or leave norm unset.");
+  const auto* rms_norm = std::get_if<RmsNorm>(&norm);
+  const AnyNorm any = rms_norm ? AnyNorm(*rms_norm) : AnyNorm(std::get<LayerNorm>(norm));
+  if (any.residual) refuse("norm.residual is set, but a layer never writes its input. Add it in the layer before.");
+  detail::check_norm(arguments, kNormNames, any, x);
+}
+
 /// Adds steps to a chain, under the options that all of a layer's steps share.
 class Builder {
  public:
@@ -36,14 +48,16 @@ class Builder {
     if (scaling_ > InputScaling::block) refuse("input_scaling holds a value that its enum does not name.");
   }
 
-  /// Makes `input` what `projection` multiplies. That takes a step if it must be quantised.
-  void quantize(Input& input, const Projection& projection) const {
+  /// Makes `input` what `projection` multiplies. That takes a step if it must be normed or quantised.
+  void quantize(Input& input, const Projection& projection, const Norm& norm = {}) const {
     if (is_quantized(input.data.dtype)) return;
     if (!quantizes_input_of(projection)) {
       if (input.has_static_scale)
         refuse(input.scale_name, " is given, but nothing is quantised because ",
                scaling_ == InputScaling::none ? "input_scaling is None" : text(projection.name(), " is not 8-bit"),
                ". Leave it unset.");
+      if (is_set(norm))
+        add_cast(Normalize{{.x = input.data, .out = chain_.operand(input.data.dtype, input.data.shape)}}, norm, input);
       return;
     }
     const DType dtype = is_fp8(projection.weight().dtype) ? DType::e4m3 : DType::int8;
@@ -58,8 +72,7 @@ class Builder {
       quantization.scale = chain_.scales(input.data.shape, quantization.scaling);
       input.scale = *quantization.scale;
     }
-    chain_.add(quantization);
-    input.data = quantization.out;
+    add_cast(quantization, norm, input);
   }
 
   void multiply(Matmul& product, const Input& input, const Projection& projection) const {
@@ -135,6 +148,16 @@ class Builder {
   }
 
  private:
+  template <class Cast>
+  void add_cast(Cast cast, const Norm& norm, Input& input) const {
+    if (const auto* rms_norm = std::get_if<RmsNorm>(&norm))
+      cast.norm.emplace(*rms_norm).batch_invariant = batch_invariant_;
+    if (const auto* layer_norm = std::get_if<LayerNorm>(&norm))
+      cast.layer_norm.emplace(*layer_norm).batch_invariant = batch_invariant_;
+    chain_.add(cast);
+    input.data = cast.out;
+  }
+
   bool quantizes_input_of(const Projection& projection) const {
     return is_quantized(projection.weight().dtype) && scaling_ != InputScaling::none;
   }
@@ -189,20 +212,22 @@ Chain chain_of(const Linear& layer, void* workspace) {
                               layer.activation);
   projection.check_takes(layer.x);
   projection.check_biases(arguments);
+  check_norm(arguments, layer.norm, layer.x);
 
   Chain chain(layer.x.device, workspace, 2);
   const Builder steps(chain, layer, layer.constant_weight);
-  steps.quantize(input, projection);
+  steps.quantize(input, projection, layer.norm);
   steps.finish(layer, input, projection, layer.out_scale);
   return chain;
 }
 
 Chain chain_of(const Mlp& layer, void* workspace) {
   auto [arguments, input, up, down] = Perceptron(layer, 2);
+  check_norm(arguments, layer.norm, layer.x);
 
   Chain chain(layer.x.device, workspace, 4);
   const Builder steps(chain, layer, layer.constant_weights);
-  steps.quantize(input, up);
+  steps.quantize(input, up, layer.norm);
   steps.finish(layer, steps.hidden_layer(layer, input, up, down), down);
   return chain;
 }

@@ -23,7 +23,8 @@ struct DeviceInfo {
 struct Context {
   const DeviceInfo& device;
   Stream stream;
-  void* scratch;  // this step's part of the workspace
+  void* scratch;                   // this step's part of the workspace
+  const Cast* absorbed = nullptr;  // see `Kernel::absorbs`
 };
 
 /// What a kernel reads in place and at full speed. A plan repacks the rest into its workspace first.
@@ -57,6 +58,9 @@ class Kernel {
   }
   /// If not, the kernel gets an fp32 output in the workspace, which a second launch quantises.
   virtual bool writes_group_scales(const Problem&, const Config&) const { return true; }
+  /// Whether it can do the cast that makes the problem's tokens itself. That cast then has no launch, its outputs are
+  /// never written, and `launch` finds it in the context.
+  virtual bool absorbs(const Cast&, const Problem&, const Config&) const { return false; }
   /// Kernels that give the same answer here also give the same bits, unless they split K.
   virtual std::string arithmetic() const { return name_; }
   virtual std::size_t scratch_bytes(const Problem&) const { return 0; }

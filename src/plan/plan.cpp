@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "plan/backends.h"
 #include "plan/choose.h"
+#include "plan/sequence.h"
 #include "plan/state.h"
 #include "plan/tuning.h"
 
@@ -73,6 +74,9 @@ Plan plan_with(const Matmul& product, const Config& config) {
   return Plan(make_plan(layout_of(describe(product)), &config));
 }
 
+Plan plan(const Normalize& normalization) { return remembered_plan(describe(normalization)); }
+
+void validate(const Normalize& normalization) { describe(normalization); }
 void validate(const Matmul& product) { describe(product); }
 void validate(const Quantize& quantization) { describe(quantization); }
 void validate(const QuantizeBothWays& quantization) { describe(quantization); }

@@ -38,20 +38,36 @@ std::size_t most_bytes(Problem problem, const DeviceInfo& device) {
   return planned_bytes(problem, device) + extra.bytes();
 }
 
+template <class Operation>
+const StepsFor<Operation>* steps_of(const Plan& plan) {
+  const auto* planned = std::get_if<Planned<Operation>>(&PlanState::of(plan).planned);
+  return planned ? &planned->steps : nullptr;
+}
+
+bool absorbs(const Plan& later, const Plan& earlier) {
+  const CastSteps* cast = steps_of<Cast>(earlier);
+  const ProductSteps* product = steps_of<Problem>(later);
+  return cast && product && cast->in_place() && product->absorbs(*cast->in_place());
+}
+
 }  // namespace
 
 std::string PlannedSequence::explain() const {
   std::string lines;
-  for (const Plan& plan : plans) lines += PlanState::of(plan).explain();
+  for (std::size_t i = 0; i < plans.size(); ++i)
+    lines += is_absorbed(i) ? "inside the next kernel: " + steps_of<Cast>(plans[i])->summary()
+                            : PlanState::of(plans[i]).explain();
   return lines;
 }
 
 Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes) {
   std::size_t scratch = 0;
   for (const Plan& plan : plans) scratch = std::max(scratch, plan.workspace_bytes());
+  unsigned absorbed = 0;
+  for (std::size_t i = 0; i + 1 < plans.size(); ++i) absorbed |= absorbs(plans[i + 1], plans[i]) ? 1U << i : 0;
   const DeviceInfo& device = PlanState::of(plans.front()).device;
   return Plan(std::make_shared<const PlanState>(
-      PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes}, temporaries_bytes + scratch}));
+      PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes, absorbed}, temporaries_bytes + scratch}));
 }
 
 Sequence::Sequence(const PlanState& state, std::span<const Step> steps, std::size_t temporaries_bytes,
@@ -73,16 +89,22 @@ Sequence::Sequence(const PlanState& state, std::span<const Step> steps, std::siz
 }
 
 void Sequence::launch(Stream stream) {
-  const auto& [plans, temporaries_bytes] = std::get<PlannedSequence>(state_.planned);
-  const Context context{state_.device, stream, static_cast<char*>(workspace_.data) + temporaries_bytes};
+  const auto& planned = std::get<PlannedSequence>(state_.planned);
+  Context context{state_.device, stream, static_cast<char*>(workspace_.data) + planned.temporaries_bytes};
   std::optional<cuda::DeviceScope> scope;
   if (const Device device = state_.device.device; device.is_cuda()) scope.emplace(device.index());
   for (std::size_t i = 0; i < operations_.size(); ++i) {
-    const PlanState& step = PlanState::of(plans[i]);
+    if (planned.is_absorbed(i)) {
+      Cast& cast = std::get<Cast>(operations_[i]);
+      fold(cast);
+      context.absorbed = &cast;
+      continue;
+    }
     const auto run = [&]<class Operation>(Operation& operation) {
-      std::get<Planned<Operation>>(step.planned).steps.run(operation, context);
+      steps_of<Operation>(planned.plans[i])->run(operation, context);
     };
     std::visit(run, operations_[i]);
+    context.absorbed = nullptr;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/norm.h"
 #include "core/routing.h"
 #include "gemm8/plan.h"
 
@@ -18,10 +19,14 @@ struct Step {
   explicit Step(const Operation& operation, const char* a = nullptr, const char* b = nullptr)
       : operation(operation), a(a), b(b) {}
 
-  std::variant<Quantize, Matmul, SortByExpert, SumExperts> operation;
+  std::variant<Quantize, Normalize, Matmul, SortByExpert, SumExperts> operation;
   const char *a, *b;  // for a product's errors: what the caller knows its operands as
 };
 
+Plan plan(const Normalize& normalization);
+void validate(const Normalize& normalization);
+
+/// A cast that a product follows must make that product's tokens, and nothing that a later step reads.
 Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes);
 
 /// A run of such a plan, with every step checked against it. The tensors' addresses are the caller's to check.

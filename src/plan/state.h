@@ -34,7 +34,9 @@ struct Planned {
 struct PlannedSequence {
   std::vector<Plan> plans;
   std::size_t temporaries_bytes;
+  unsigned absorbed = 0;  // a bit for each cast that the next step's kernel does
 
+  bool is_absorbed(std::size_t step) const { return absorbed >> step & 1; }
   std::string explain() const;
 };
 

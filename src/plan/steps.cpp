@@ -29,7 +29,7 @@ std::string lines_of(const std::vector<Repack>& repacks) {
 }
 
 Context with_scratch_at(const Context& context, std::size_t offset) {
-  return {context.device, context.stream, static_cast<char*>(context.scratch) + offset};
+  return {context.device, context.stream, static_cast<char*>(context.scratch) + offset, context.absorbed};
 }
 
 template <class Operation>
@@ -45,11 +45,18 @@ std::string sizes_of(const Problem& problem) {
               problem.weights[0].b.dtype, " -> ", problem.out.dtype);
 }
 
-std::string summary_of(const Cast& cast, const char* action) {
+std::string summary_of(const Cast& cast, const std::string& action) {
   constexpr const char* kScalings[]{"tensor", "row", "group", "block"};
-  return text(action, ' ', cast.x.dtype, " -> ", cast.out.dtype, ", ",
-              cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static", " scales",
+  const char* scaling = cast.computes_scale ? kScalings[static_cast<int>(cast.scaling)] : "static";
+  return text(action, ' ', cast.x.dtype, " -> ", cast.out.dtype,
+              cast.out.format().quantized() ? text(", ", scaling, " scales") : "",
               cast.x.col_stride > 1 ? ", element by element: K is not the contiguous axis" : "", '\n');
+}
+
+std::string action_of(const Cast& cast) {
+  if (!cast.norms()) return "quantize";
+  return text(cast.norm == NormKind::rms ? "rms_norm" : "layer_norm",
+              cast.out.format().quantized() ? " and quantize" : "");
 }
 
 std::string summary_of(const TwoWayCast& cast) { return summary_of(cast.by_rows, "quantize both ways"); }
@@ -97,11 +104,12 @@ void CopySteps::run(Copy copy, const Context& context) const {
 }
 
 CastSteps::CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace) {
-  summary_ = summary_of(cast, cast.norm_weight.present ? "rms_norm and quantize" : "quantize");
+  summary_ = summary_of(cast, action_of(cast));
   if (!has_no_rows(cast) && cast.k > 0) {
     repacks_ = plan_repacks(cast, workspace);
     fold(cast);
-    if (cast.norm_weight.present && (cast.scaling == Scaling::tensor || cast.scaling == Scaling::block))
+    if (repacks_.empty()) in_place_ = cast;
+    if (cast.norms() && (cast.scaling == Scaling::tensor || cast.scaling == Scaling::block))
       normed_ = Temporary::packed(cast.out, DType::fp32, cast.batch, cast.m, cast.k, workspace);
   }
   if (device.device.is_cuda()) scratch_offset_ = workspace.reserve(cuda::scratch_bytes(cast));
@@ -117,7 +125,7 @@ void CastSteps::run(Cast cast, const Context& context) const {
       cast.computes_scale && (cast.scaling == Scaling::tensor || (cast.scaling == Scaling::row && !has_no_rows(cast)));
   if (has_no_rows(cast) || cast.k == 0) {
     if (!writes_scales) return;
-    cast.norm_weight = cast.residual = {};
+    cast.drop_norm();
     if (cast.scaling == Scaling::tensor) cast.batch = {}, cast.m = 1, cast.k = 0, cast.scaling = Scaling::row;
   }
   run_repacks(repacks_, cast, context);
@@ -128,7 +136,7 @@ void CastSteps::run(Cast cast, const Context& context) const {
     norm.scale = {};
     launch(norm, context);
     cast.x = norm.out;
-    cast.norm_weight = cast.residual = {};
+    cast.drop_norm();
   }
   launch(cast, with_scratch_at(context, scratch_offset_));
 }
@@ -165,7 +173,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   }
   repacks_ = plan_repacks(problem, device, workspace);
   fold(problem);
-  constant_b_ = problem.constant_b;
+  problem_ = problem;
   const Choice choice = forced ? Choice{*forced} : choose(problem, device);
   config_ = choice.config;
   kernel_ = &legal_kernel(config_, problem, device);
@@ -187,7 +195,7 @@ std::string ProductSteps::explain() const { return lines_of(repacks_) + summary_
 void ProductSteps::run(Problem& problem, const Context& context) const {
   if (!kernel_) return;
   run_repacks(repacks_, problem, context);
-  problem.constant_b = constant_b_;
+  problem.constant_b = problem_.constant_b;
   if (!unquantized_) return kernel_->launch(problem, config_, with_scratch_at(context, scratch_offset_));
 
   const Cast cast = group_cast(problem, unquantized_->in(context.scratch));

@@ -24,8 +24,12 @@ class CastSteps {
   CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace);
   std::string explain() const;
   void run(Cast cast, const Context& context) const;
+  /// The cast as a kernel would get it, unless it needs a copy first.
+  const std::optional<Cast>& in_place() const { return in_place_; }
+  const std::string& summary() const { return summary_; }
 
  private:
+  std::optional<Cast> in_place_;
   std::vector<Repack> repacks_;
   std::optional<Temporary> normed_;  // the norm's result, where a scale covers several rows
   std::size_t scratch_offset_ = 0;
@@ -49,6 +53,8 @@ class ProductSteps {
   ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace, const Config* forced = nullptr);
   std::string explain() const;
   void run(Problem& problem, const Context& context) const;
+  /// Whether its kernel does the cast of its tokens too.
+  bool absorbs(const Cast& cast) const { return kernel_ && kernel_->absorbs(cast, problem_, config_); }
 
   /// The problem as a kernel gets it.
   static Problem repacked(Problem problem, const DeviceInfo& device);
@@ -56,8 +62,8 @@ class ProductSteps {
  private:
   std::vector<Repack> repacks_;
   const Kernel* kernel_ = nullptr;  // null for an empty output
+  Problem problem_;                 // as the kernel gets it
   Config config_;
-  bool constant_b_ = false;
   std::optional<Temporary> unquantized_;  // the output, where the kernel cannot quantise it by groups
   std::size_t scratch_offset_ = 0;
   std::string summary_;

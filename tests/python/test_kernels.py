@@ -113,8 +113,9 @@ def test_epilogues(device, kernel_prefix, types, scalings, epilogue):
     check_runs(runs(cases, device, kernel_prefix, path), device)
 
 
-# With the usual 16-bit output, `wide` keeps whole tiles in its outboxes. A last tile of 8n columns is clipped by TMA; any other takes
-# the general epilogue, between plain ones. K is in steps of the pipeline, the longest enough for six splits.
+# With the usual 16-bit output, `wide` keeps whole tiles in its outboxes. A last tile of 8n columns is clipped by
+# TMA; any other takes the general epilogue, between plain ones. K is in steps of the pipeline, the longest enough for
+# six splits.
 PLAIN_SHAPES = (
     (300, 776, 1),
     (384, 771, 3),  # whole rows of tiles, so pairs can share tokens, and one block may have nothing to store

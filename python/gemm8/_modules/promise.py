@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._ops.layers import empty_linear, empty_mlp
+from gemm8._ops.norms import NORM_PARAMETERS
 from gemm8._ops.operator import Function, Operator, parameters_of
 
 
@@ -36,18 +37,30 @@ def _synchronize(device: torch.device) -> bool:
     return True
 
 
-def _promising(function: Function, fake: Callable[[SimpleNamespace], Any], *weights: str) -> Operator:
-    """An operator that fills in the function's last argument, which is the promise, from the state of `weights`."""
-    *names, promise = parameters_of(function)
-    weight_positions = [names.index(name) for name in weights]
+def _promising(
+    function: Function, fake: Callable[[SimpleNamespace], Any], promise: str, *weights: str
+) -> tuple[Operator, Operator]:
+    """Operators without and with a norm, which fill in the function's `promise` from the state of `weights`.
+
+    Their callers leave the promise off the end, or pass None for it before a norm's arguments.
+    """
+    names = list(parameters_of(function))
+    place, weight_positions = names.index(promise), [names.index(name) for name in weights]
 
     def call(route: _core.Route, arguments: tuple[Any, ...]) -> Any:
         constant = all([settle(arguments[position]) for position in weight_positions])  # noqa: C419 - faster
-        return function(route, (*arguments, constant))
+        return function(route, (*arguments[:place], constant, *arguments[place + 1 :]))
 
-    call.__name__ = function.__name__
-    return Operator(f"module_{function.__name__}", call, "Tensor", fake, without=(promise,))
+    name = call.__name__ = function.__name__
+    return (
+        Operator(f"module_{name}", call, "Tensor", fake, without=(promise, *NORM_PARAMETERS)),
+        Operator(f"module_normed_{name}", call, "Tensor", fake, without=(promise,)),
+    )
 
 
-LINEAR = _promising(_core.linear, empty_linear, "weight", "weight_scale", "second_weight", "second_scale")
-MLP = _promising(_core.mlp, empty_mlp, "up", "up_scale", "second_up", "second_scale", "down", "down_scale")
+LINEAR, NORMED_LINEAR = _promising(
+    _core.linear, empty_linear, "constant_weight", "weight", "weight_scale", "second_weight", "second_scale"
+)
+MLP, NORMED_MLP = _promising(
+    _core.mlp, empty_mlp, "constant_weights", "up", "up_scale", "second_up", "second_scale", "down", "down_scale"
+)

@@ -9,6 +9,7 @@ from torch import Tensor
 from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.activations import is_gated
+from gemm8._ops.norms import NORM_PARAMETERS, Norm, unpack_norm
 from gemm8._ops.operands import Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.quantize import Scaling
@@ -30,8 +31,9 @@ def linear(
     out_dtype: torch.dtype | None = None,
     out_scale: Scale = None,
     constant_weight: bool = False,
+    norm: Norm | None = None,
 ) -> Tensor:
-    """`(activation(x @ weight.mT + bias) + residual) / out_scale`.
+    """`(activation(norm(x) @ weight.mT + bias) + residual) / out_scale`.
 
     Args:
         x: [..., K]. Unless it has 8 bits already, it is quantised to match an 8-bit weight.
@@ -47,13 +49,25 @@ def linear(
         out_dtype: By default autocast's, else that of a 16- or 32-bit operand, else bfloat16.
         out_scale: The scale of an FP8 result: a number or one element.
         constant_weight: The promise of `scaled_mm`'s `constant_b`.
+        norm: An `RmsNorm` or a `LayerNorm`, for an `x` of 16 or 32 bits. `x` is not written.
     """
     x, input_scale = unpack("linear", "x", x, "input_scale", input_scale)
     projection = _projection("linear", "weight", weight, "bias", bias)
     if out_dtype is None:
         out_dtype = default_dtype(x, projection[0])
-    out: Tensor = _LINEAR.call(
-        x, input_scale, *projection, input_scaling, activation, residual, out_dtype, out_scale, constant_weight
+    arguments = (
+        x,
+        input_scale,
+        *projection,
+        input_scaling,
+        activation,
+        residual,
+        out_dtype,
+        out_scale,
+        constant_weight,
+    )
+    out: Tensor = (
+        _LINEAR.call(*arguments) if norm is None else _NORMED_LINEAR.call(*arguments, *unpack_norm("linear", norm))
     )
     return out
 
@@ -72,8 +86,9 @@ def mlp(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
+    norm: Norm | None = None,
 ) -> Tensor:
-    """`linear(linear(x, up, up_bias, activation=activation), down, down_bias, residual=residual)`, fused.
+    """`linear(linear(x, up, up_bias, activation=activation, norm=norm), down, down_bias, residual=residual)`, fused.
 
     The hidden layer is scaled as `linear` would scale an input of `down`, or by `hidden_scale` (a number or one
     element). With that or "group" scaling and an FP8 `down`, the first product writes it in e4m3. Otherwise it is
@@ -86,7 +101,8 @@ def mlp(
     if out_dtype is None:
         out_dtype = default_dtype(x, projection[0], down)
     options = (input_scaling, activation, hidden_scale, residual, out_dtype, constant_weights)
-    out: Tensor = _MLP.call(x, input_scale, *projection, down, down_scale, down_bias, *options)
+    arguments = (x, input_scale, *projection, down, down_scale, down_bias, *options)
+    out: Tensor = _MLP.call(*arguments) if norm is None else _NORMED_MLP.call(*arguments, *unpack_norm("mlp", norm))
     return out
 
 
@@ -123,5 +139,7 @@ def empty_mlp(call: SimpleNamespace) -> Any:
     return call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype)
 
 
-_LINEAR = Operator("linear", _core.linear, "Tensor", empty_linear)
-_MLP = Operator("mlp", _core.mlp, "Tensor", empty_mlp)
+_LINEAR = Operator("linear", _core.linear, "Tensor", empty_linear, without=NORM_PARAMETERS)
+_NORMED_LINEAR = Operator("normed_linear", _core.linear, "Tensor", empty_linear)
+_MLP = Operator("mlp", _core.mlp, "Tensor", empty_mlp, without=NORM_PARAMETERS)
+_NORMED_MLP = Operator("normed_mlp", _core.mlp, "Tensor", empty_mlp)

@@ -1,4 +1,4 @@
-// Quantisation by rows, with the RMS norm and its residual in the same pass. A block holds up to 16384 elements of its
+// Quantisation by rows, with a norm and its residual in the same pass. A block holds up to 16384 elements of its
 // row in registers, so x is read once; a longer row is read again, from L2.
 #include <algorithm>
 
@@ -110,36 +110,74 @@ __device__ float warp_sum(float value) {
   return value;
 }
 
-template <bool Norm>
-__device__ __forceinline__ void reduce_in_block(float& amax, float& squares) {
+/// Reduces two values over the block, each with its own function of a warp. Each call in a kernel has its own `Turn`,
+/// and so its own shared memory: a fast warp may reach the next before a slow one has read this.
+template <int Turn, class First, class Second>
+__device__ __forceinline__ float2 reduce_in_block(float2 own, First first, Second second) {
   __shared__ float2 of_warp[kMaxThreads / 32];
   const int lane = threadIdx.x % 32;
-  const float2 own{warp_max(amax), Norm ? warp_sum(squares) : 0};
+  own = {first(own.x), second(own.y)};
   if (lane == 0) of_warp[threadIdx.x / 32] = own;
   __syncthreads();
   const float2 other = lane < blockDim.x / 32 ? of_warp[lane] : float2{};
-  amax = warp_max(other.x);
-  if (Norm) squares = warp_sum(other.y);
+  return {first(other.x), second(other.y)};
+}
+
+/// Calls `use(value)` for the held elements that lie within the row.
+template <bool WholeRuns, class Use>
+__device__ __forceinline__ void for_each_element(Held& held, Span span, Use use) {
+#pragma unroll
+  for (int run = 0; run < kHeldRuns; ++run) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      if ((WholeRuns ? 0 : i) < span.count(run)) use(held[run][i]);
+  }
+}
+
+__device__ __forceinline__ float amax_in_span(const Held& held, Span span) {
+  float amax = 0;
+#pragma unroll
+  for (int run = 0; run < kHeldRuns; ++run)
+    if (span.live(run)) amax = fmaxf(amax, amax_of(held[run]));
+  return amax;
 }
 
 /// `Usual` is bf16 to e4m3 with row scales, in one span. Between two products this kernel's time is its latency, which
 /// cold instructions add to, and its registers must fit beside theirs.
-template <bool Norm, bool Usual>
-__global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(const __grid_constant__ Cast cast) {
+template <NormKind Kind, bool Usual>
+__global__ void __maxnreg__(Kind == NormKind::none           ? 64
+                            : Kind == NormKind::rms && Usual ? 96
+                                                             : 128)
+    quantize_by_rows(const __grid_constant__ Cast cast) {
   using Source = std::conditional_t<Usual, UsualSpan, AnySpan>;
+  constexpr bool kNorm = Kind != NormKind::none, kRms = Kind == NormKind::rms, kLayer = Kind == NormKind::layer;
   const auto assign = [](float& held, float loaded) { held = loaded; };
+  const auto add = [](float& held, float loaded) { held += loaded; };
   const auto multiply = [](float& held, float loaded) { held *= loaded; };
+  const auto largest = [](float value) { return warp_max(value); };
+  const auto sum = [](float value) { return warp_sum(value); };
+  const auto unused = [](float) { return 0.F; };
   const int span_length = blockDim.x * kHeldRuns * kRun;
-  const bool has_residual = Norm && cast.residual.present;
-  const bool by_row = Usual || !Norm || (cast.computes_scale && cast.scaling == Scaling::row);
+  const bool has_residual = kNorm && cast.residual.present, has_bias = kLayer && cast.norm_bias.present;
+  const bool has_weight = kNorm && ((kRms && Usual) || cast.norm_weight.present);
+  const bool by_row = Usual || !kNorm || (cast.computes_scale && cast.scaling == Scaling::row);
+  const bool rereads = !Usual && cast.k > span_length;
+  const auto for_each_span = [&](auto use) {
+    for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
+      use(span);
+      if (Usual) break;
+    }
+  };
   ptx::let_next_kernel_start();
-  if (Norm && threadIdx.x * 32 < cast.k && blockIdx.x == 0)
-    ptx::prefetch_to_l2(cast.norm_weight.address(cast.batch, 0, 0, threadIdx.x * 32));
+  if (threadIdx.x * 32 < cast.k && blockIdx.x == 0) {
+    if (has_weight) ptx::prefetch_to_l2(cast.norm_weight.address(cast.batch, 0, 0, threadIdx.x * 32));
+    if (has_bias) ptx::prefetch_to_l2(cast.norm_bias.address(cast.batch, 0, 0, threadIdx.x * 32));
+  }
 
   for (std::int64_t index = blockIdx.x; index < std::int64_t{cast.m} * cast.batch.count; index += gridDim.x) {
     const int batch = cast.batch.rank ? index / cast.m : 0, row = index - std::int64_t{batch} * cast.m;
     char* x = cast.x.address(cast.batch, batch, row);
-    char* residual = Norm ? cast.residual.address(cast.batch, batch, row) : nullptr;
+    char* residual = kNorm ? cast.residual.address(cast.batch, batch, row) : nullptr;
     char* out = cast.out.address(cast.batch, batch, row);
     float* scales = cast.scale.row(cast.batch, batch, row);
     if (index != blockIdx.x) __syncthreads();
@@ -147,39 +185,67 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
       ptx::prefetch_to_l2(x + 2 * (gridDim.x * cast.x.row_stride + threadIdx.x * 64));
     ptx::wait_for_previous_kernel();
 
-    // The weight comes before the division by the RMS, so that one reduction gives the RMS and the amax.
     Held held{};
-    float amax = 0, squares = 0;
-    for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
-      const Source values(cast.x, x, span), sums(cast.residual, residual, span, has_residual),
-          weights(cast.norm_weight, cast.norm_weight.data, span, Norm);
+    const auto reread = [&](Span span) {
+      if (rereads) AnySpan(has_residual ? cast.residual : cast.x, has_residual ? residual : x, span).into(held, assign);
+    };
+    const auto weights_of = [&](Span span) {
+      return Source(cast.norm_weight, cast.norm_weight.data, span, has_weight);
+    };
+
+    // An RMS norm's weight comes before its division, so that one reduction gives the RMS and the amax.
+    float amax = 0, total = 0;  // of the squares for an RMS norm, and of the values for a layer norm
+    for_each_span([&](Span span) {
+      const Source values(cast.x, x, span), sums(cast.residual, residual, span, has_residual);
+      const Source weights(cast.norm_weight, cast.norm_weight.data, span, kRms && has_weight);
       values.into(held, assign);
       if (has_residual) {
-        sums.into(held, [](float& sum, float loaded) { sum += loaded; });
+        sums.into(held, add);
         sums.store(held);
       }
-      if (Norm)
+      if (kRms && has_weight)
         weights.into(held, [&](float& value, float weight) {
-          squares += value * value;
+          total += value * value;
           value *= weight;
         });
-#pragma unroll
-      for (int run = 0; run < kHeldRuns; ++run)
-        if (span.live(run)) amax = fmaxf(amax, amax_of(held[run]));
-      if (Usual) break;
+      else if (kNorm)
+        for_each_element<Usual>(held, span, [&](float value) { total += kRms ? value * value : value; });
+      if (!kLayer) amax = fmaxf(amax, amax_in_span(held, span));
+    });
+
+    Centring centring{};
+    const auto finish_layer_norm = [&](Span span) {
+      const Source weights = weights_of(span), biases(cast.norm_bias, cast.norm_bias.data, span, has_bias);
+      for_each_element<Usual>(held, span, [&](float& value) { value = centring(value); });
+      if (has_weight) weights.into(held, multiply);
+      if (has_bias) biases.into(held, add);
+    };
+    if constexpr (kLayer) {
+      const float mean = reduce_in_block<1>({total, 0}, sum, unused).x / cast.k;
+      float2 moments{};
+      for_each_span([&](Span span) {
+        reread(span);
+        for_each_element<Usual>(held, span, [&](float value) { Centring::add_to(moments, value, mean); });
+      });
+      centring = Centring::of(mean, reduce_in_block<2>(moments, sum, sum), cast.k, cast.eps);
+      for_each_span([&](Span span) {
+        reread(span), finish_layer_norm(span);
+        amax = fmaxf(amax, amax_in_span(held, span));
+      });
     }
-    reduce_in_block<Norm>(amax, squares);
-    const float inverse_rms = Norm ? rsqrtf(squares / cast.k + cast.eps) : 1;
-    float scale = by_row ? cast.scale_for(finite_magnitude(amax * inverse_rms)) : cast.scale.value;
+    const float2 reduced =
+        reduce_in_block<0>({amax, total}, largest, [&](float value) { return kRms ? sum(value) : 0; });
+    const float inverse_rms = kRms ? rsqrtf(reduced.y / cast.k + cast.eps) : 1;
+    float scale = by_row ? cast.scale_for(finite_magnitude(reduced.x * inverse_rms)) : cast.scale.value;
     if (by_row && threadIdx.x == 0) *scales = scale;
 
-    for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
-      if (!Usual && cast.k > span_length) {
-        AnySpan(has_residual ? cast.residual : cast.x, has_residual ? residual : x, span).into(held, assign);
-        if (Norm) AnySpan(cast.norm_weight, cast.norm_weight.data, span).into(held, multiply);
-      }
+    for_each_span([&](Span span) {
+      reread(span);
+      if (rereads && kRms && has_weight) weights_of(span).into(held, multiply);
+      if (rereads && kLayer) finish_layer_norm(span);
       const auto store = [&](auto type) {
         constexpr DType kOut = decltype(type)::value;
+        constexpr bool kQuantized = format_of(kOut).quantized();
         Divider divider(scale);
 #pragma unroll
         for (int run = 0; run < kHeldRuns; ++run) {
@@ -187,7 +253,7 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
           const int count = span.count(run);
 #pragma unroll
           for (float& value : held[run]) value *= inverse_rms;
-          if (!by_row && cast.scale.present) {
+          if (kQuantized && !by_row && cast.scale.present) {
             float* own = scales + span.col(run) / kGroup * cast.scale.col_stride;
             if (cast.computes_scale) {
               scale = cast.scale_for(group_max(amax_of(held[run])));
@@ -197,21 +263,24 @@ __global__ void __maxnreg__(Norm ? (Usual ? 96 : 128) : 64) quantize_by_rows(con
             }
             divider = Divider(scale);
           }
-          const auto packet = divider.quantize<kOut, Usual>(held[run]);
+          Packet<kOut, kRun> packet;
+          if constexpr (kQuantized)
+            packet = divider.quantize<kOut, Usual>(held[run]);
+          else
+            packet = packet.of(held[run]);
           if constexpr (!Usual)
             store_run(packet, out + span.col(run) * cast.out.col_stride * size_of(kOut), cast.out.col_stride, count);
           else if (count > 0)
             reinterpret_cast<Packet<kOut, kRun>*>(out)[run * blockDim.x + threadIdx.x] = packet;
         }
       };
-      if constexpr (Usual) {
+      if constexpr (Usual)
         store(TypeTag<DType::e4m3>{});
-        break;
-      } else if (Norm && cast.out.dtype == DType::fp32)
-        store(TypeTag<DType::fp32>{});
+      else if constexpr (kNorm)
+        with_type(cast.out.dtype, store);
       else
         with_8_bit_type(cast.out.dtype, store);
-    }
+    });
   }
 }
 
@@ -221,7 +290,8 @@ bool is_usual(const Cast& cast) {
   };
   return cast.computes_scale && cast.scaling == Scaling::row && cast.out.dtype == DType::e4m3 && cast.k % kRun == 0 &&
          cast.amax_limit == INFINITY && has_aligned_runs(cast.out, kRun) && cast.k <= kMaxThreads * kHeldRuns * kRun &&
-         whole_runs(cast.x) && whole_runs(cast.residual) && whole_runs(cast.norm_weight);
+         whole_runs(cast.x) && whole_runs(cast.residual) && whole_runs(cast.norm_weight) &&
+         whole_runs(cast.norm_bias) && (cast.norm != NormKind::rms || cast.norm_weight.present);
 }
 
 }  // namespace
@@ -232,11 +302,13 @@ void quantize_rows(const Cast& cast, const Context& context) {
   const bool many_rows = rows > context.device.multiprocessors || cast.batch_invariant;
   const int runs_each = many_rows || cast.k > 4096 ? kHeldRuns : 2;
   const int threads = std::clamp(round_up(ceil_div(cast.k, kRun * runs_each), 32), 32, kMaxThreads);
-  constexpr void (*kKernels[2][2])(Cast){{quantize_by_rows<false, false>, quantize_by_rows<false, true>},
-                                         {quantize_by_rows<true, false>, quantize_by_rows<true, true>}};
+  using enum NormKind;
+  constexpr void (*kKernels[3][2])(Cast){{quantize_by_rows<none, false>, quantize_by_rows<none, true>},
+                                         {quantize_by_rows<rms, false>, quantize_by_rows<rms, true>},
+                                         {quantize_by_rows<layer, false>, quantize_by_rows<layer, true>}};
   // Blocks of one warp end faster than they can be started, so those that fit at once take turns through the rows.
   const std::int64_t blocks = threads > 32 ? rows : std::min<std::int64_t>(rows, 32 * context.device.multiprocessors);
-  launch_kernel(reinterpret_cast<const void*>(kKernels[cast.norm_weight.present][is_usual(cast)]),
+  launch_kernel(reinterpret_cast<const void*>(kKernels[static_cast<int>(cast.norm)][is_usual(cast)]),
                 {.blocks = blocks_for(blocks), .threads = threads}, &cast, context);
 }
 

@@ -31,6 +31,22 @@ __device__ __forceinline__ float group_max(float magnitude) {
   return magnitude;
 }
 
+/// A layer norm without its weight and bias. The variance is summed about a first estimate of the mean, since the mean
+/// of the squares would cancel for values far from zero. The same pass finds what that estimate missed.
+struct Centring {
+  __device__ static void add_to(float2& moments, float value, float estimate) {
+    const float deviation = value - estimate;
+    moments.x += deviation, moments.y += deviation * deviation;
+  }
+  __device__ static Centring of(float estimate, float2 moments, int count, float eps) {
+    const float missed = moments.x / count, variance = moments.y / count - missed * missed;
+    return {estimate, missed, rsqrtf((variance < 0 ? 0 : variance) + eps)};
+  }
+  __device__ float operator()(float value) const { return (value - estimate - missed) * inverse_deviation; }
+
+  float estimate, missed, inverse_deviation;
+};
+
 /// Correctly rounded division by one scale, at three operations an element.
 class alignas(8) Divider {
  public:
@@ -43,7 +59,7 @@ class alignas(8) Divider {
   }
 
   /// values / scale. `Bounded` promises that the scale was computed from these values, so that no finite quotient is
-  /// huge. An fp32 `Out` keeps a norm for a later pass.
+  /// huge.
   template <DType Out, bool Bounded = false>
   __device__ __forceinline__ Packet<Out, kRun> quantize(const Run& values) const {
     static_assert(!Bounded || is_fp8(Out), "int8 saturates an infinity, which the quick way turns into NaN");
@@ -56,8 +72,7 @@ class alignas(8) Divider {
       quotients[i] = fmaf(-fmaf(estimate, scale_, -values[i]), reciprocal_, estimate);
       if (!Bounded) top = fmaxf(top, fabsf(estimate));
     }
-    if (Out == DType::fp32 || reciprocal_ == 0 || top > 0x1p60F)
-      return quantize_slowly<Out>(Packet<DType::fp32, kRun>::of(values), scale_);
+    if (reciprocal_ == 0 || top > 0x1p60F) return quantize_slowly<Out>(Packet<DType::fp32, kRun>::of(values), scale_);
     return Packet<Out, kRun>::of(quotients);
   }
 
