@@ -20,7 +20,7 @@ from gemm8._bench.contest import Result, Times
 from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
 from gemm8._bench.experts import GroupedCase, MoeCase
-from gemm8._bench.layers import DecoderLayer
+from gemm8._bench.layers import DecoderLayer, LinearCase
 from gemm8._bench.model import ModelCase
 from gemm8._bench.operands import Operands, Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase
@@ -45,7 +45,7 @@ def shrink(case):
             p = case.product
             small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
             return dataclasses.replace(case, product=small)
-        case CpuCase():
+        case CpuCase() | LinearCase():
             return dataclasses.replace(case, m=min(case.m, 20), n=256, k=384)
         case QuantizeCase():
             return dataclasses.replace(case, rows=200, columns=384)
@@ -197,7 +197,9 @@ def test_suites_have_their_published_sizes():
         "quantize": 4,
         "repack": 4,
         "mlp": 9,
-        "layer": 6,
+        "layer": 30,
+        "layer-torch": 6,
+        "small": 48,
         "epilogue": 26,
         "ragged": 24,
         "drop-ins": 71,
@@ -258,7 +260,7 @@ class TestSuites:
         tables = json.loads(output)["tables"]
         shapes = [shape for table in tables for shape in table["shapes"]]
         assert ([shape["error"] for shape in shapes if shape["error"]], status) == ([], 0)
-        assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - {"cpu"}
+        assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - {"cpu", "layer-torch"}
         times = [each for shape in shapes for each in shape["variants"].values()]
         assert all(each["gemm8_us"] > 0 and each["spread"] >= 0 and each["peer_us"] is None for each in times)
 

@@ -33,6 +33,26 @@ def test_weights_are_models_projections_whole_and_split(monkeypatch):
     assert {(p.n, p.k) for p in drawn.products(400, 0, (1, 8000))} == siglip.union(*llama)
 
 
+@pytest.mark.parametrize(("table", "most"), [(0, 12000), (1, 16)])
+def test_small_linears_are_whole_projections_of_narrow_models(table, most):
+    assert tables_of("small", 1)[table] == tables_of("small", 1)[table] != tables_of("small", 2)[table]
+    widths = {model.width for model in drawn.MODELS.values() if 768 <= model.width <= 2048}
+    for seed in range(20):
+        cases = tables_of("small", seed)[table].cases
+        assert len(set(cases)) == 24
+        assert all(widths & {case.n, case.k} and min(case.n, case.k) >= 768 for case in cases)
+        assert cases[0].m == 1
+        assert most / 1.5 < cases[-1].m <= most
+
+
+def test_drawn_layers_are_distinct_and_have_a_kernel_for_attention():
+    assert tables_of("layer", 1) == tables_of("layer", 1) != tables_of("layer", 2)
+    for seed in range(20):
+        layers = tables_of("layer", seed)[-1].cases
+        assert len({layer.name for layer in layers}) == 24
+        assert all(1 <= layer.m <= 32 and layer.foreign_attention and not layer.compiled_peer for layer in layers)
+
+
 def test_quick_has_llama_at_batch_one_and_every_common_output():
     cases = [(table.title, case) for table in quick_tables(0) for case in table.cases]
     assert len({(title, case.name) for title, case in cases}) == len(cases)

@@ -31,7 +31,7 @@ class Contender:
 @dataclass(frozen=True)
 class Contest:
     ours: Mapping[str, Contender]  # by variant
-    peers: Callable[[], Mapping[str, Contender]]  # the peer's ways to do the work; the fastest counts
+    peers: Callable[[], Mapping[str, Contender]] | None  # the fastest counts; with None, `floor_us` is the peer's time
     copies: int = 1
     kernel: str | None = None
     floor_us: float | None = None
@@ -83,6 +83,7 @@ def kept_apart(calls: Mapping[str, timing.Call], device: torch.device) -> dict[s
 
 def best_peer(contest: Contest, device: torch.device) -> tuple[str, timing.Call]:
     """The call is the bare one, even where it won apart."""
+    assert contest.peers is not None
     calls = checked(contest.peers())
     timed = kept_apart(calls, device) if contest.apart else calls
     name = timing.fastest(timed, device, copies=contest.copies, eager=contest.eager)
@@ -107,7 +108,10 @@ def cause(failure: Exception) -> str:
 def _hold(contest: Contest, result: Result, device: torch.device, rounds: int, twin: bool, alone: bool) -> None:
     result.kernel, result.h100_floor_us = contest.kernel, contest.floor_us
     calls = checked(contest.ours)
-    if not alone:
+    against_floor = not alone and contest.peers is None
+    if against_floor:
+        result.peer = "the floor"
+    elif not alone:
         try:
             result.peer, calls[_PEER] = best_peer(contest, device)
         except Exception as failure:
@@ -125,7 +129,8 @@ def _hold(contest: Contest, result: Result, device: torch.device, rounds: int, t
     for suffix in ("", _SPACED) if contest.spaced else ("",):
         for name in contest.ours:
             variant = name + suffix
-            result.variants[variant] = Times(times[variant], times.get(_PEER + suffix), _spread(samples[variant]))
+            peer_us = contest.floor_us if against_floor else times.get(_PEER + suffix)
+            result.variants[variant] = Times(times[variant], peer_us, _spread(samples[variant]))
     if twin:
         result.twin_ratio = times[_TWIN] / times[first]
 

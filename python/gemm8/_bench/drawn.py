@@ -1,14 +1,18 @@
-"""Products drawn at random from the projections of real models."""
+"""Products and layers drawn at random from real models."""
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gemm8._bench.operands import Product
 
 _SPLITS = (1, 2, 4, 8)
 _LEAST_PART = 512  # A weight is not worth splitting over GPUs into narrower parts.
+
+_Shape = TypeVar("_Shape")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,10 @@ class Model:
     keys: int  # all heads together; the values are as wide
     hidden: int
     gated: bool = True
+
+    @property
+    def qkv(self) -> int:
+        return self.queries + 2 * self.keys
 
 
 def _classic(width: int, hidden: int) -> Model:
@@ -70,6 +78,18 @@ MODELS = {
     "DiT-XL": _classic(1152, 4608),
     "FLUX.1": _classic(3072, 12288),
 }
+_GATED_3B_TO_8B = (
+    "Llama 3.2 3B",
+    "Llama 2 7B",
+    "Llama 3.1 8B",
+    "Qwen2.5 3B",
+    "Qwen2.5 7B",
+    "Qwen3 4B",
+    "Qwen3 8B",
+    "Gemma 3 4B",
+    "Phi-3 mini",
+)
+_WIDEST_SMALL_MODEL = 2048
 
 
 # A kind is a product without its size.
@@ -103,42 +123,68 @@ OTHER_OUTPUTS = (
 def products(
     count: int, seed: int, tokens: tuple[int, int], kinds: Sequence[Product] = (PLAIN,), token_step: int = 1
 ) -> list[Product]:
-    """The kinds take turns. Token counts rise, and are rounded up to a multiple of `token_step`.
-
-    The range of tokens is cut into `count` parts of equal ratio, and each gives one count. So every seed covers the
-    whole range, and two seeds' means differ less than with independent draws.
-    """
+    """The kinds take turns. Token counts rise, and are rounded up to a multiple of `token_step`."""
     generator = random.Random(f"{seed} {tokens}")
-    least, most = tokens
     drawn: list[Product] = []
-    for index in range(count):
-        kind = kinds[index % len(kinds)]
-        m = int(least * ((most + 1) / least) ** ((index + generator.random()) / count))
-        m += -m % token_step
+    for m, kind in zip(_token_counts(generator, count, tokens), itertools.cycle(kinds)):
         choices = [
-            dataclasses.replace(kind, m=m, n=n, k=k)
+            dataclasses.replace(kind, m=m + -m % token_step, n=n, k=k)
             for n, k in _weights(generator.choice([model for model in MODELS.values() if _serves(model, kind)]), kind)
         ]
-        drawn.append(generator.choice([product for product in choices if product not in drawn] or choices))
+        _add_one(generator, choices, drawn)
     return drawn
+
+
+def small_products(count: int, seed: int, tokens: tuple[int, int]) -> list[Product]:
+    """Whole projections of the models that are 768 to 2048 wide."""
+    generator = random.Random(f"{seed} {tokens} small")
+    models = [model for model in MODELS.values() if model.width <= _WIDEST_SMALL_MODEL]
+    weights = [weight for model in models for weight in _weights(model, PLAIN, splits=(1,))]
+    drawn: list[Product] = []
+    for m in _token_counts(generator, count, tokens):
+        _add_one(generator, [Product(m, n, k) for n, k in weights], drawn)
+    return drawn
+
+
+def decoders(count: int, seed: int, tokens: tuple[int, int]) -> list[tuple[str, int]]:
+    """The names of models with 3 to 8 billion parameters, each with a token count."""
+    generator = random.Random(f"{seed} {tokens} decoders")
+    drawn: list[tuple[str, int]] = []
+    for m in _token_counts(generator, count, tokens):
+        _add_one(generator, [(name, m) for name in _GATED_3B_TO_8B], drawn)
+    return drawn
+
+
+def _token_counts(generator: random.Random, count: int, tokens: tuple[int, int]) -> Iterator[int]:
+    """One from each of `count` parts of the range, which have equal ratios.
+
+    So every seed covers the whole range, and two seeds' means differ less than with independent draws.
+    """
+    least, most = tokens
+    for index in range(count):
+        yield int(least * ((most + 1) / least) ** ((index + generator.random()) / count))
+
+
+def _add_one(generator: random.Random, choices: Sequence[_Shape], drawn: list[_Shape]) -> None:
+    drawn.append(generator.choice([choice for choice in choices if choice not in drawn] or choices))
 
 
 def _serves(model: Model, kind: Product) -> bool:
     return (kind.activation is None or model.gated == kind.gated) and any(_weights(model, kind))
 
 
-def _weights(model: Model, kind: Product) -> Iterator[tuple[int, int]]:
+def _weights(model: Model, kind: Product, splits: Sequence[int] = _SPLITS) -> Iterator[tuple[int, int]]:
     """The (N, K) of the model's projections that end as `kind` does, whole and as one GPU's part."""
     # cuBLASLt takes multiples of 16, and models with block scales are split between blocks.
     unit = 128 if kind.block_scales else 16
 
     def parts(size: int) -> list[int]:
-        splits = [ways for ways in _SPLITS if ways == 1 or size >= ways * _LEAST_PART]
-        return [size // ways for ways in splits if size % (ways * unit) == 0 and model.width % unit == 0]
+        worthwhile = [ways for ways in splits if ways == 1 or size >= ways * _LEAST_PART]
+        return [size // ways for ways in worthwhile if size % (ways * unit) == 0 and model.width % unit == 0]
 
     if kind.activation or not kind.addend:
         yield from ((part * (2 if model.gated else 1), model.width) for part in parts(model.hidden))
     if not kind.activation:
         yield from ((model.width, part) for part in parts(model.queries) + parts(model.hidden))
     if not kind.activation and not kind.addend:
-        yield from ((part, model.width) for part in parts(model.queries + 2 * model.keys))
+        yield from ((part, model.width) for part in parts(model.qkv))

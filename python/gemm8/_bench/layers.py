@@ -1,4 +1,4 @@
-"""Chains of products: two kinds of MLP, and a decoder layer."""
+"""Layers that take unquantised tokens or chain products: a linear layer, two kinds of MLP, and a decoder layer."""
 
 import functools
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from gemm8._timing import data
 
 # The reference never rounds an activation. Each rounding to e4m3 adds 0.027 in quadrature, to 0.055 in a whole layer.
 _TOLERANCE = 0.08
+_ONE_ROUNDING_TOLERANCE = 0.04
+_STREAM_TOLERANCE = 0.045  # The residual stream adds to a layer's norm but not to its error, which is then 0.028.
 _EPS = 1e-6
 
 _Weights = tuple[gemm8.Quantized, ...]
@@ -32,6 +34,11 @@ def _weights(*shapes: tuple[int, int], scaling: Scaling, device: torch.device) -
     return list(zip(*(data.rotation(weight, copies) for weight in originals), strict=True))
 
 
+def _floor_us(weights: _Weights, tokens: int) -> float:
+    parameters = sum(map(data.stored_bytes, weights))
+    return h100_floor(parameters, 2 * tokens * parameters)
+
+
 def _contest(
     ours: dict[str, Callable[[int], Tensor]],
     peer: Callable[[int], Tensor],
@@ -40,12 +47,11 @@ def _contest(
     tokens: int,
 ) -> Contest:
     reference = Reference(expected, _TOLERANCE)
-    parameters = sum(map(data.stored_bytes, weights[0]))
     return Contest(
         {variant: Contender(call, reference) for variant, call in ours.items()},
         lambda: {torch_fp8.NAME: Contender(peer, reference)},
         copies=len(weights),
-        floor_us=h100_floor(parameters, 2 * tokens * parameters),
+        floor_us=_floor_us(weights[0], tokens),
     )
 
 
@@ -55,6 +61,40 @@ def _with_and_without_promise(mlp: Callable[..., Tensor]) -> dict[str, Callable[
 
 def _exact_swiglu_mlp(x: Tensor, up: gemm8.Quantized, down: gemm8.Quantized) -> Tensor:
     return activate(x @ real(up).mT, "swiglu") @ real(down).mT
+
+
+@dataclass(frozen=True)
+class LinearCase:
+    """bf16 in and out, dynamic row scales and apart, against the same layer left in bf16."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    def contest(self, device: torch.device) -> Contest:
+        x = data.normal(self.m, self.k, device=device)
+        weight = gemm8.quantize(data.normal_weight(self.n, self.k, device=device))
+        weights = data.rotation(weight, data.capped_copies(weight))
+        reference = Reference(sample(x) @ real(weight).mT, _ONE_ROUNDING_TOLERANCE)
+
+        def ours(promise: bool) -> Contender:
+            return Contender(lambda copy: gemm8.linear(x, weights[copy], constant_weight=promise), reference)
+
+        def peers() -> dict[str, Contender]:
+            wide = data.rotation(real(weight).bfloat16(), len(weights))
+            return {"bf16": Contender(lambda copy: functional.linear(x, wide[copy]), reference)}
+
+        return Contest(
+            {"default": ours(False), "constant_weight": ours(True)},
+            peers,
+            copies=len(weights),
+            floor_us=h100_floor(x.nbytes + self.n * self.k + 2 * self.m * self.n, 2 * self.m * self.n * self.k),
+            apart=True,
+        )
 
 
 @dataclass(frozen=True)
@@ -128,29 +168,71 @@ class SwigluMlp(_Mlp):
         return _contest(_with_and_without_promise(ours), peer, expected, weights, self.m)
 
 
-@dataclass(frozen=True)
 class _LayerInputs:
-    x: Tensor
-    residual: Tensor
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    weights: list[_Weights]
+    """One layer's tensors, and the ways to run it. Each way has two norms and two residual sums.
 
-    def layer(
-        self, add_and_norm: Callable[..., Operand], attention: Callable[[Tensor], Tensor]
-    ) -> Callable[[int], Tensor]:
-        # Only the first call, which is the one checked, sees `residual`. Later sums stay finite: bf16 stops growing.
-        running = self.residual.clone()
+    With `norm=`, the layer takes the residual stream and returns the next. With norms of their own, each sum is part
+    of the norm after it: the layer takes the stream and the last MLP's output, and returns its own MLP's.
+    """
+
+    def __init__(self, layer: "DecoderLayer", device: torch.device) -> None:
+        attention_shapes = (layer.qkv, layer.width), (layer.width, layer.queries)
+        mlp_shapes = (2 * layer.hidden, layer.width), (layer.width, layer.hidden)
+        self.weights = _weights(*attention_shapes, *mlp_shapes, scaling="row", device=device)
+        self._x, self._residual = (data.normal(layer.m, layer.width, device=device) for _ in range(2))
+        self._attention_norm, self._mlp_norm = (1 + data.normal(layer.width, device=device) / 4 for _ in range(2))
+        self._queries, self._foreign_attention = layer.queries, layer.foreign_attention
+
+        def norm(total: Tensor, weight: Tensor) -> Tensor:
+            return functional.rms_norm(total, [layer.width], real(weight), _EPS)
+
+        qkv, out, up, down = self.weights[0]
+        total = sample(self._x) + sample(self._residual)
+        total += (norm(total, self._attention_norm) @ real(qkv).mT)[:, : layer.queries] @ real(out).mT
+        mlp_output = _exact_swiglu_mlp(norm(total, self._mlp_norm), up, down)
+        self._mlp_output = Reference(mlp_output, _TOLERANCE)
+        self._next_stream = Reference(total + mlp_output, _STREAM_TOLERANCE)
+
+    def with_norm_arguments(self) -> Contender:
+        stream = self._x + self._residual
+        attention_norm, mlp_norm = gemm8.RmsNorm(self._attention_norm, _EPS), gemm8.RmsNorm(self._mlp_norm, _EPS)
 
         def call(copy: int) -> Tensor:
             qkv, out, up, down = self.weights[copy]
-            normed = add_and_norm(self.x, self.attention_norm, _EPS, residual=running)
-            queries = gemm8.linear(normed, qkv, constant_weight=True)[:, : out.shape[1]]
-            attended = gemm8.linear(attention(queries), out, constant_weight=True)
-            normed = add_and_norm(attended, self.mlp_norm, _EPS, residual=running)
+            attended = self._attend(gemm8.linear(stream, qkv, norm=attention_norm, constant_weight=True))
+            total = gemm8.linear(attended, out, residual=stream, constant_weight=True)
+            return gemm8.mlp(total, up, down, activation="swiglu", norm=mlp_norm, residual=total, constant_weights=True)
+
+        return Contender(call, self._next_stream)
+
+    def with_own_norms(self, add_and_norm: Callable[..., Operand]) -> Contender:
+        # Only the first call, which is the one checked, sees `_residual`. Later sums stay finite: bf16 stops growing.
+        running = self._residual.clone()
+
+        def call(copy: int) -> Tensor:
+            qkv, out, up, down = self.weights[copy]
+            normed = add_and_norm(self._x, self._attention_norm, _EPS, residual=running)
+            attended = self._attend(gemm8.linear(normed, qkv, constant_weight=True))
+            projected = gemm8.linear(attended, out, constant_weight=True)
+            normed = add_and_norm(projected, self._mlp_norm, _EPS, residual=running)
             return gemm8.mlp(normed, up, down, activation="swiglu", constant_weights=True)
 
-        return call
+        return Contender(call, self._mlp_output)
+
+    def compiled_peers(self) -> dict[str, Contender]:
+        def call(copy: int) -> Tensor:
+            qkv, out, up, down = self.weights[copy]
+            normed, total = torch_fp8.add_norm_quantize(self._x, self._residual, self._attention_norm, _EPS)
+            attended = self._attend(torch_fp8.linear(normed, qkv))
+            projected = torch_fp8.linear(torch_fp8.quantize_rows(attended), out)
+            normed, total = torch_fp8.add_norm_quantize(projected, total, self._mlp_norm, _EPS)
+            return torch_fp8.swiglu_mlp(normed, up, down)
+
+        return {torch_fp8.NAME: Contender(call, self._mlp_output)}
+
+    def _attend(self, qkv: Tensor) -> Tensor:
+        queries = qkv[:, : self._queries]
+        return queries * 1 if self._foreign_attention else queries  # `clone` may be a graph's copy node, not a kernel
 
 
 @dataclass(frozen=True)
@@ -163,51 +245,38 @@ class DecoderLayer:
     qkv: int
     queries: int
     hidden: int
+    foreign_attention: bool = False  # a PyTorch kernel copies the queries, which breaks the chain as attention does
+    compiled_peer: bool = False  # instead of the floor
 
     @property
     def name(self) -> str:
         return f"{self.model}, M {self.m}"
 
     def contest(self, device: torch.device) -> Contest:
-        attention_shapes = (self.qkv, self.width), (self.width, self.queries)
-        mlp_shapes = (2 * self.hidden, self.width), (self.width, self.hidden)
-        weights = _weights(*attention_shapes, *mlp_shapes, scaling="row", device=device)
-        x, residual = (data.normal(self.m, self.width, device=device) for _ in range(2))
-        attention_norm, mlp_norm = (1 + data.normal(self.width, device=device) / 4 for _ in range(2))
+        inputs = _LayerInputs(self, device)
+        return Contest(
+            self.variants(inputs),
+            inputs.compiled_peers if self.compiled_peer else None,
+            copies=len(inputs.weights),
+            floor_us=_floor_us(inputs.weights[0], self.m),
+        )
 
-        def peer(copy: int) -> Tensor:
-            qkv, out, up, down = weights[copy]
-            normed, total = torch_fp8.add_norm_quantize(x, residual, attention_norm, _EPS)
-            queries = torch_fp8.linear(normed, qkv)[:, : self.queries]
-            attended = torch_fp8.linear(torch_fp8.quantize_rows(queries), out)
-            normed, total = torch_fp8.add_norm_quantize(attended, total, mlp_norm, _EPS)
-            return torch_fp8.swiglu_mlp(normed, up, down)
-
-        def norm(total: Tensor, weight: Tensor) -> Tensor:
-            return functional.rms_norm(total, [self.width], real(weight), _EPS)
-
-        qkv, out, up, down = weights[0]
-        total = sample(x) + sample(residual)
-        total += (norm(total, attention_norm) @ real(qkv).mT)[:, : self.queries] @ real(out).mT
-        expected = _exact_swiglu_mlp(norm(total, mlp_norm), up, down)
-        ours = self.variants(_LayerInputs(x, residual, attention_norm, mlp_norm, weights))
-        return _contest(ours, peer, expected, weights, self.m)
-
-    def variants(self, inputs: _LayerInputs) -> dict[str, Callable[[int], Tensor]]:
-        return {"constant_weights": inputs.layer(gemm8.rms_norm_quantize, attention=lambda queries: queries)}
+    def variants(self, inputs: _LayerInputs) -> dict[str, Contender]:
+        return {"constant_weights": inputs.with_norm_arguments()}
 
 
+@dataclass(frozen=True)
 class ModelLayer(DecoderLayer):
     """As in a whole model, PyTorch's kernels break the chain: at attention alone, or at the norms too."""
 
-    def variants(self, inputs: _LayerInputs) -> dict[str, Callable[[int], Tensor]]:
-        def attention(queries: Tensor) -> Tensor:
-            return queries * 1  # a kernel, where `clone` may be a copy node of the graph
+    foreign_attention: bool = True
 
+    def variants(self, inputs: _LayerInputs) -> dict[str, Contender]:
         def torch_norm(x: Tensor, weight: Tensor, eps: float, *, residual: Tensor) -> Tensor:
             return functional.rms_norm(residual.add_(x), [self.width], weight, eps)
 
         return {
-            "gemm8's norms": inputs.layer(gemm8.rms_norm_quantize, attention),
-            "PyTorch's norms": inputs.layer(torch_norm, attention),
+            "norm=": inputs.with_norm_arguments(),
+            "gemm8's norms": inputs.with_own_norms(gemm8.rms_norm_quantize),
+            "PyTorch's norms": inputs.with_own_norms(torch_norm),
         }

@@ -23,11 +23,13 @@ _SHAPES = {
     "16-bit": 3,
     "mlp": 9,
     "layer": 6,
+    "small": 6,
     "epilogue": 8,
     "invariant": 4,
     "grouped": 6,
     "train": 1,
 }
+_NOT_SAMPLED = (CPU_SUITE, "model", "layer-torch")  # Without its peer, the last is `layer`.
 _PEER_IN_TITLE = re.compile(r"(^|, )(against|over) .*")
 
 # The suite `model` takes longer to build and compile than this whole suite, so its decoder layer stands in for it.
@@ -40,7 +42,7 @@ MODEL_LAYERS: Sequence[Case] = (
 def quick_tables(seed: int) -> list[Table]:
     tables = [Table("model, a layer among PyTorch's kernels", MODEL_LAYERS, rounds=_ROUNDS, alone=True)]
     for suite in SUITES:
-        if suite not in (CPU_SUITE, "model"):
+        if suite not in _NOT_SAMPLED:
             for table in tables_of(suite, seed):
                 title = ", ".join(filter(None, [suite, _PEER_IN_TITLE.sub("", table.title)]))
                 cases = _evenly_spread(table.cases, _SHAPES.get(suite, _DEFAULT_SHAPES))

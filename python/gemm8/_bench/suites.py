@@ -1,7 +1,7 @@
 """The suites: which shapes run against which peer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from gemm8._bench import drawn, drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
-from gemm8._bench.layers import DecoderLayer, GeluMlp, SwigluMlp
+from gemm8._bench.layers import DecoderLayer, GeluMlp, LinearCase, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
 from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
@@ -25,6 +25,7 @@ _LLAMA = _LLAMA_8B + _LLAMA_70B_EIGHTH
 _DEEPSEEK = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 _DECODE_TOKENS = (1, 16, 64)
 _DRAWN_SHAPES = 24
+_AGAINST_THE_FLOOR = "against the floor, so the ratio is the share of it"
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,42 @@ class Table:
 
 @dataclass(frozen=True)
 class DrawnTable:
-    """A table whose shapes follow from a seed. The fields after `title` are as in `drawn.products`."""
+    """A table whose shapes follow from a seed."""
 
     title: str
     tokens: tuple[int, int]
-    kinds: Sequence[Product] = (drawn.PLAIN,)
-    token_step: int = 1
-    case: Callable[[Product], Case] = ProductCase
+    cases: Callable[[int, int, tuple[int, int]], Sequence[Case]]  # takes their number, the seed and `tokens`
+    subject: str = "MxNxK"
+    rounds: int = timing.ROUNDS
 
     def draw(self, seed: int) -> Table:
-        products = drawn.products(_DRAWN_SHAPES, seed, self.tokens, self.kinds, self.token_step)
-        title = f"MxNxK drawn with seed {seed}, M {self.tokens[0]} to {self.tokens[1]}, {self.title}"
-        return Table(title, [self.case(product) for product in products])
+        title = f"{self.subject} drawn with seed {seed}, M {self.tokens[0]} to {self.tokens[1]}, {self.title}"
+        return Table(title, self.cases(_DRAWN_SHAPES, seed, self.tokens), rounds=self.rounds)
+
+
+def _drawn_products(
+    title: str,
+    tokens: tuple[int, int],
+    kinds: Sequence[Product] = (drawn.PLAIN,),
+    token_step: int = 1,
+    case: Callable[[Product], Case] = ProductCase,
+) -> DrawnTable:
+    def cases(count: int, seed: int, tokens: tuple[int, int]) -> list[Case]:
+        return [case(product) for product in drawn.products(count, seed, tokens, kinds, token_step)]
+
+    return DrawnTable(title, tokens, cases)
+
+
+def _small_linears(count: int, seed: int, tokens: tuple[int, int]) -> list[Case]:
+    return [LinearCase(p.m, p.n, p.k) for p in drawn.small_products(count, seed, tokens)]
+
+
+def _drawn_layers(count: int, seed: int, tokens: tuple[int, int]) -> list[Case]:
+    chosen = [(name, m, drawn.MODELS[name]) for name, m in drawn.decoders(count, seed, tokens)]
+    return [
+        DecoderLayer(name, m, model.width, model.qkv, model.queries, model.hidden, foreign_attention=True)
+        for name, m, model in chosen
+    ]
 
 
 def tables_of(suite: str, seed: int) -> list[Table]:
@@ -147,17 +172,17 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         Table(
             "Llama's MxNxK, against cuBLASLt", [ProductCase(p, decoding=True) for p in _grid(_LLAMA, _DECODE_TOKENS)]
         ),
-        DrawnTable("apart, against cuBLASLt", (1, 64), case=lambda p: ProductCase(p, decoding=True, apart=True)),
+        _drawn_products("apart, against cuBLASLt", (1, 64), case=lambda p: ProductCase(p, decoding=True, apart=True)),
     ],
     "mid": [Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (128, 256, 512, 1024))])],
     "large": [
         Table("Llama's MxNxK, against cuBLASLt", [ProductCase(p) for p in _grid(_LLAMA, (4096,))]),
-        DrawnTable("against cuBLASLt", (2000, 8000)),
+        _drawn_products("against cuBLASLt", (2000, 8000)),
     ],
     "block": [
         Table("DeepSeek's MxNxK, against cuBLASLt with block scales", [ProductCase(p) for p in _BLOCK]),
         # With block scales, cuBLASLt takes only multiples of 4 tokens.
-        DrawnTable("against cuBLASLt with block scales", (16, 4096), (drawn.BLOCK,), token_step=4),
+        _drawn_products("against cuBLASLt with block scales", (16, 4096), (drawn.BLOCK,), token_step=4),
     ],
     "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
     CPU_SUITE: _CPU,
@@ -169,10 +194,21 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         Table("MxNxK, over the aligned product", [ProductCase(p, plain_twin) for p in _REPACKED], overhead=True)
     ],
     "mlp": [Table("MxKxH, against compiled PyTorch FP8", _MLPS)],
-    "layer": [Table("a decoder layer without attention, against compiled PyTorch FP8", _LAYERS)],
+    "layer": [
+        Table(f"a decoder layer without attention, {_AGAINST_THE_FLOOR}", _LAYERS),
+        DrawnTable(
+            f"a PyTorch kernel for attention, {_AGAINST_THE_FLOOR}", (1, 32), _drawn_layers, "layers of 3B to 8B models"
+        ),
+    ],
+    "layer-torch": [
+        Table(
+            "a decoder layer without attention, against compiled PyTorch FP8",
+            [replace(layer, compiled_peer=True) for layer in _LAYERS],
+        )
+    ],
     "epilogue": [
         Table("MxNxK, over the plain product", [ProductCase(p, plain_twin) for p in _ACTIVATED], overhead=True),
-        DrawnTable(
+        _drawn_products(
             "against the plain product", (700, 9000), drawn.COMMON_OUTPUTS, case=lambda p: ProductCase(p, plain_twin)
         ),
     ],
@@ -217,5 +253,9 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
             [TrainingCase(*shape, ("row", "tensor", "block", "delayed"), against_bf16=True) for shape in _TRAINING],
         )
     ],
-    "ragged": [DrawnTable("against cuBLASLt", (65, 1500))],
+    "ragged": [_drawn_products("against cuBLASLt", (65, 1500))],
+    # With hundreds of copies of a small weight, one turn takes far longer than in other suites.
+    "small": [
+        DrawnTable("linear, apart, against bf16", tokens, _small_linears, rounds=15) for tokens in ((1, 12000), (1, 16))
+    ],
 }
