@@ -1,8 +1,9 @@
-// `Linear`, `Mlp` and `Moe` against float64, on the CPU and on a GPU.
+// `Linear`, `Mlp`, `Moe` and their norms against float64, on the CPU and on a GPU.
 #include "gemm8/layers.h"
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -18,7 +19,7 @@ using testing::Each, testing::HasSubstr, testing::IsNan, testing::ThrowsMessage;
 using Values = std::vector<double>;
 
 constexpr std::int64_t kK = 144, kHidden = 136, kN = 72, kExperts = 3, kChoices = 2;
-constexpr float kInputScale = 1.F / 128;
+constexpr float kInputScale = 1.F / 128, kEps = 0.25F;  // an eps that is large enough to show
 // Of each row's norm. The input is exact in e4m3, so only the sums and the hidden layer's rounding add error.
 constexpr double kSumError = 2e-3, kBf16Error = 5e-3, kE4m3Error = 6e-2;
 
@@ -47,6 +48,27 @@ void add_to(Values& sums, std::int64_t token, const Values& row, double factor =
   for (std::size_t i = 0; i < row.size(); ++i) sums[token * row.size() + i] += factor * row[i];
 }
 
+/// A token's norm. An empty weight or bias stands for none.
+Values normed(const double* x, bool centres, const Values& weight, const Values& bias, double eps) {
+  const double mean = centres ? std::accumulate(x, x + kK, 0.0) / kK : 0;
+  double squares = 0;
+  for (std::int64_t i = 0; i < kK; ++i) squares += (x[i] - mean) * (x[i] - mean);
+  Values out(kK);
+  for (std::int64_t i = 0; i < kK; ++i)
+    out[i] =
+        (x[i] - mean) / std::sqrt(squares / kK + eps) * (weight.empty() ? 1 : weight[i]) + (bias.empty() ? 0 : bias[i]);
+  return out;
+}
+
+struct DrawnNorm {
+  Values operator()(const double* x) const {
+    return normed(x, std::holds_alternative<LayerNorm>(norm), weight, bias, kEps);
+  }
+
+  Norm norm;
+  Values weight{}, bias{};
+};
+
 class Layers : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
@@ -67,9 +89,9 @@ class Layers : public testing::TestWithParam<bool> {
     return {memory.upload(bits, DType::bf16, {tokens, kK}), values};
   }
 
-  Drawn<View> floats(const Dims& shape, float size) {
+  Drawn<View> floats(const Dims& shape, float size, float mean = 0) {
     std::vector<float> values(std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
-    for (float& value : values) value = size * normal();
+    for (float& value : values) value = mean + size * normal();
     return {memory.upload(values, DType::fp32, shape), {values.begin(), values.end()}};
   }
 
@@ -84,6 +106,16 @@ class Layers : public testing::TestWithParam<bool> {
       values.push_back(decode<DType::e4m3>(bits.back()) * scale.values[i / k * groups + i % k / 128 % groups]);
     }
     return {{memory.upload(bits, DType::e4m3, shape), scale.tensor, bias.tensor}, values, bias.values};
+  }
+
+  /// Each kind, with and without its weight and bias.
+  std::vector<DrawnNorm> norms() {
+    const auto gain = floats({kK}, 0.3F, 1), shift = floats({kK}, 0.3F);
+    return {{RmsNorm{.eps = kEps}},
+            {RmsNorm{.weight = gain.tensor, .eps = kEps}, gain.values},
+            {LayerNorm{.eps = kEps}},
+            {LayerNorm{.bias = shift.tensor, .eps = kEps}, {}, shift.values},
+            {LayerNorm{.weight = gain.tensor, .bias = shift.tensor, .eps = kEps}, gain.values, shift.values}};
   }
 
   MutableView output(std::int64_t tokens) {
@@ -196,6 +228,108 @@ TEST_P(Layers, MlpMatchesFloat64) {
     expect_with_each_scaling(Mlp{.x = x.tensor, .up = up.tensor, .down = down.tensor, .residual = residual.tensor},
                              expected);
   }
+}
+
+TEST_P(Layers, NormsMatchFloat64) {
+  for (const auto& [tokens, scaling] : kCases) {
+    const auto x = input(tokens), residual = floats({tokens, kN}, 1);
+    const auto w = weight({kN, kK}, scaling), up = weight({2 * kHidden, kK}, scaling),
+               down = weight({kN, kHidden}, scaling);
+    for (const DrawnNorm& norm : norms()) {
+      Values of_linear = residual.values, of_mlp = residual.values;
+      for (std::int64_t token = 0; token < tokens; ++token) {
+        const Values row = norm(&x.values[token * kK]);
+        const Values hidden = swiglu(project(row.data(), up, 0, kHidden), project(row.data(), up, kHidden, kHidden));
+        add_to(of_linear, token, project(row.data(), w, 0, kN));
+        add_to(of_mlp, token, project(hidden.data(), down, 0, kN));
+      }
+      Linear linear{.x = x.tensor, .weight = w.tensor, .residual = residual.tensor, .norm = norm.norm};
+      using enum InputScaling;
+      for (const InputScaling each : {none, automatic, tensor, row, group, block}) {
+        linear.input_scaling = each;
+        linear.out = output(tokens);
+        expect_result(linear, of_linear, each == none ? kBf16Error : kE4m3Error);
+      }
+      expect_result(Mlp{.x = x.tensor,
+                        .up = up.tensor,
+                        .down = down.tensor,
+                        .out = output(tokens),
+                        .input_scaling = none,
+                        .residual = residual.tensor,
+                        .norm = norm.norm},
+                    of_mlp, 2 * kBf16Error);  // It rounds to bf16 twice.
+    }
+  }
+}
+
+TEST_P(Layers, QuantizeAppliesALayerNormToValuesFarFromZero) {
+  constexpr std::int64_t kTokens = 5;
+  const auto gain = floats({kK}, 0.3F, 1), shift = floats({kK}, 0.3F), x = floats({kTokens, kK}, 1, 1000);
+  for (const bool has_residual : {false, true}) {
+    const auto residual = floats({kTokens, kK}, 1);
+    const MutableView stream(const_cast<void*>(residual.tensor.data), DType::fp32, device, {kTokens, kK});
+    const Quantize quantization{
+        .x = x.tensor,
+        .out = {memory.poisoned(kTokens * kK), DType::int8, device, {kTokens, kK}},
+        .scale = MutableView(memory.poisoned(kTokens * 4), DType::fp32, device, {kTokens, 1}),
+        .layer_norm = LayerNorm{gain.tensor, shift.tensor, kEps, has_residual ? std::optional(stream) : std::nullopt}};
+    const Plan planned = plan(quantization);
+    planned.run(quantization, {memory.poisoned(planned.workspace_bytes() + 1), planned.workspace_bytes()});
+
+    const auto stored = memory.download<std::int8_t>(quantization.out.data, kTokens * kK);
+    const auto scales = memory.download<float>(quantization.scale->data, kTokens);
+    Values sums = x.values;
+    if (has_residual) {
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = static_cast<float>(sums[i] + residual.values[i]);
+      EXPECT_THAT(memory.download<float>(stream.data, sums.size()), testing::ElementsAreArray(sums));
+    }
+    for (std::int64_t token = 0; token < kTokens; ++token) {
+      const Values expected = normed(&sums[token * kK], true, gain.values, shift.values, kEps);
+      const double amax = std::abs(std::ranges::max(expected, {}, [](double value) { return std::abs(value); }));
+      ASSERT_NEAR(scales[token], amax / 127, 1e-5 * scales[token]);
+      for (std::int64_t i = 0; i < kK; ++i) ASSERT_NEAR(stored[token * kK + i], expected[i] / scales[token], 0.502);
+    }
+  }
+}
+
+TEST_P(Layers, QuantizeTakesOnlyOneNorm) {
+  const Quantize both{.x = input(4).tensor,
+                      .out = {memory.poisoned(4 * kK), DType::e4m3, device, {4, kK}},
+                      .static_scale = kInputScale,
+                      .norm = RmsNorm(),
+                      .layer_norm = LayerNorm()};
+  EXPECT_THAT([&] { plan(both); }, ThrowsMessage<Error>(HasSubstr("norm and layer_norm are both set")));
+}
+
+TEST_P(Layers, AFaultInTheNormIsRefusedBeforeAnythingRuns) {
+  const View vector = floats({kK}, 1).tensor;
+  const Linear good{.x = input(4).tensor,
+                    .weight = weight({kN, kK}, Scaling::row).tensor,
+                    .out = output(4),
+                    .norm = LayerNorm{vector, vector}};
+  const Plan planned = plan(good);
+  EXPECT_THAT(planned.explain(), HasSubstr("layer_norm and quantize"));
+  const Workspace workspace{memory.poisoned(planned.workspace_bytes()), planned.workspace_bytes()};
+
+  const auto expect_refusal = [&](const char* words, auto spoil) {
+    Linear layer = good;
+    spoil(layer, std::get<LayerNorm>(layer.norm));
+    EXPECT_THAT([&] { planned.run(layer, workspace); }, ThrowsMessage<Error>(HasSubstr(words)));
+    EXPECT_THAT(memory.download<std::uint8_t>(workspace.data, workspace.bytes), Each(kPoison));
+    EXPECT_THAT(memory.download<float>(good.out.data, 4 * kN), Each(IsNan()));
+  };
+  expect_refusal("norm.weight has shape [143]", [](auto&, LayerNorm& norm) { --norm.weight.shape[0]; });
+  expect_refusal("norm.bias has dtype int8", [](auto&, LayerNorm& norm) { norm.bias->dtype = DType::int8; });
+  expect_refusal("norm.eps is -1", [](auto&, LayerNorm& norm) { norm.eps = -1; });
+  expect_refusal("norm.residual is set", [](Linear& layer, LayerNorm& norm) { norm.residual = layer.out; });
+  expect_refusal("norm.weight has a null", [](auto&, LayerNorm& norm) { norm.weight.data = nullptr; });
+  expect_refusal("out overlaps norm.bias", [](Linear& layer, LayerNorm& norm) { norm.bias->data = layer.out.data; });
+  expect_refusal("the workspace overlaps norm.weight",
+                 [&](auto&, LayerNorm& norm) { norm.weight.data = workspace.data; });
+  expect_refusal("x is already quantised", [](Linear& layer, auto&) { layer.x.dtype = DType::e4m3; });
+  expect_refusal("this plan was made for other", [](auto&, LayerNorm& norm) { norm.bias.reset(); });
+  expect_refusal("this plan was made for other", [](auto&, LayerNorm& norm) { norm.eps *= 2; });
+  expect_refusal("this plan was made for other", [](Linear& layer, auto&) { layer.norm = {}; });
 }
 
 TEST_P(Layers, MoeMatchesFloat64) {

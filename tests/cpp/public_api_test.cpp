@@ -83,8 +83,19 @@ inline RmsNorm fields(const RmsNorm& from) {
           .batch_invariant = is<bool>(batch_invariant)};
 }
 
+inline LayerNorm fields(const LayerNorm& from) {
+  const auto& [weight, bias, eps, residual, batch_invariant] = from;
+  return {.weight = is<View>(weight),
+          .bias = is<optional<View>>(bias),
+          .eps = is<float>(eps),
+          .residual = is<optional<MutableView>>(residual),
+          .batch_invariant = is<bool>(batch_invariant)};
+}
+
+static_assert(same_as<Norm, std::variant<std::monostate, RmsNorm, LayerNorm>>);
+
 inline Quantize fields(const Quantize& from) {
-  const auto& [x, out, scale, scaling, static_scale, power_of_two, amax_limit, norm] = from;
+  const auto& [x, out, scale, scaling, static_scale, power_of_two, amax_limit, norm, layer_norm] = from;
   return {.x = is<View>(x),
           .out = is<MutableView>(out),
           .scale = is<optional<MutableView>>(scale),
@@ -92,7 +103,8 @@ inline Quantize fields(const Quantize& from) {
           .static_scale = is<optional<Scale>>(static_scale),
           .power_of_two = is<bool>(power_of_two),
           .amax_limit = is<float>(amax_limit),
-          .norm = is<optional<RmsNorm>>(norm)};
+          .norm = is<optional<RmsNorm>>(norm),
+          .layer_norm = is<optional<LayerNorm>>(layer_norm)};
 }
 
 inline QuantizedOutput fields(const QuantizedOutput& from) {
@@ -144,7 +156,7 @@ inline Weight fields(const Weight& from) {
 
 inline Linear fields(const Linear& from) {
   const auto& [x, weight, second_weight, out, activation, input_scaling, input_scale, residual, out_scale,
-               constant_weight, batch_invariant, max_sms, clamp] = from;
+               constant_weight, batch_invariant, max_sms, clamp, norm] = from;
   return {.x = is<View>(x),
           .weight = is<Weight>(weight),
           .second_weight = is<optional<Weight>>(second_weight),
@@ -157,12 +169,13 @@ inline Linear fields(const Linear& from) {
           .constant_weight = is<bool>(constant_weight),
           .batch_invariant = is<bool>(batch_invariant),
           .max_sms = is<int>(max_sms),
-          .clamp = is<GateClamp>(clamp)};
+          .clamp = is<GateClamp>(clamp),
+          .norm = is<Norm>(norm)};
 }
 
 inline Mlp fields(const Mlp& from) {
   const auto& [x, up, second_up, down, out, activation, input_scaling, input_scale, hidden_scale, residual,
-               constant_weights, batch_invariant, max_sms, clamp] = from;
+               constant_weights, batch_invariant, max_sms, clamp, norm] = from;
   return {.x = is<View>(x),
           .up = is<Weight>(up),
           .second_up = is<optional<Weight>>(second_up),
@@ -176,7 +189,8 @@ inline Mlp fields(const Mlp& from) {
           .constant_weights = is<bool>(constant_weights),
           .batch_invariant = is<bool>(batch_invariant),
           .max_sms = is<int>(max_sms),
-          .clamp = is<GateClamp>(clamp)};
+          .clamp = is<GateClamp>(clamp),
+          .norm = is<Norm>(norm)};
 }
 
 inline Moe fields(const Moe& from) {
@@ -281,6 +295,10 @@ TEST(PublicApi, KeepsItsDefaults) {
   EXPECT_EQ(QuantizeBothWays().scaling, Scaling::row);
   EXPECT_EQ(RmsNorm().eps, 1e-6F);
   EXPECT_FALSE(Quantize().power_of_two || QuantizeBothWays().power_of_two || RmsNorm().batch_invariant);
+  EXPECT_EQ(LayerNorm().eps, 1e-5F);
+  EXPECT_FALSE(LayerNorm().batch_invariant);
+  EXPECT_TRUE(std::holds_alternative<std::monostate>(Linear().norm));
+  EXPECT_TRUE(std::holds_alternative<std::monostate>(Mlp().norm));
   EXPECT_EQ(Linear().activation, Activation::none);
   EXPECT_THAT((std::array{Mlp().activation, Moe().activation}), testing::Each(Activation::swiglu));
   EXPECT_THAT((std::array{Linear().input_scaling, Mlp().input_scaling, Moe().input_scaling}),

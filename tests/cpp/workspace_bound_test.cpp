@@ -29,6 +29,10 @@ struct Layouts {
     return {view(weight_type, shape),
             weight_type == DType::bf16 ? Scale() : Scale(view(scale_type, scale_shape(shape, weight_scaling)))};
   }
+  Norm norm() const {
+    const View vector = view(scale_type, {k});
+    return std::array<Norm, 4>{Norm(), RmsNorm{vector}, LayerNorm{vector, vector}, LayerNorm()}[norm_kind];
+  }
 
   template <class Layer>
   Layer completed(Layer layer, std::int64_t tokens) const {
@@ -39,9 +43,11 @@ struct Layouts {
     layer.batch_invariant = batch_invariant && input_scaling != InputScaling::tensor;
     return layer;
   }
-  Linear linear(std::int64_t tokens) const { return completed(Linear{.weight = weight({n, k})}, tokens); }
+  Linear linear(std::int64_t tokens) const {
+    return completed(Linear{.weight = weight({n, k}), .norm = norm()}, tokens);
+  }
   Mlp mlp(std::int64_t tokens) const {
-    return completed(Mlp{.up = weight({2 * hidden, k}), .down = weight({n, hidden})}, tokens);
+    return completed(Mlp{.up = weight({2 * hidden, k}), .down = weight({n, hidden}), .norm = norm()}, tokens);
   }
   Moe moe(std::int64_t tokens) const {
     return completed(Moe{.up = weight({experts, 2 * hidden, k}),
@@ -61,6 +67,7 @@ struct Layouts {
   InputScaling input_scaling = any_of({InputScaling::automatic, InputScaling::automatic, InputScaling::group,
                                        InputScaling::tensor, InputScaling::none});
   bool by_columns = any_of({false, false, true}), batch_invariant = any_of({false, false, true});
+  int norm_kind = any_of({0, 0, 1, 2, 3});
 };
 
 /// Calls `check(layer_of, most_tokens)` for random layers of each kind.

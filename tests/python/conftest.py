@@ -94,6 +94,18 @@ def free_planner(kernel_prefix):
         pytest.skip("--kernels overrides the planner's choice")
 
 
+@pytest.fixture(params=["planned", "stream"])
+def planned_and_streamed(request):
+    """Runs a test as the planner chooses, and again with the streaming kernel wherever that is legal."""
+    if request.param == "stream":
+        device = request.getfixturevalue("gpu" if "gpu" in request.fixturenames else "device")
+        if "stream" not in planner.kernel_names(device):
+            pytest.skip("needs the streaming kernel")
+        planner.restrict_kernels("stream")
+    yield request.param
+    planner.restrict_kernels(request.config.getoption("--kernels"))
+
+
 @pytest.fixture
 def tuning_folder(tmp_path, monkeypatch):
     """A cold tuning table of this test's own. The folder does not exist yet."""

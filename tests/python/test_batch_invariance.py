@@ -16,6 +16,7 @@ from support.experts import GroupedProduct, Layer, grouped
 from support.faults import assert_refused
 from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, MODES, OPERAND_PAIRS, SPANS, name_of
 from support.invariance import assert_invariant, check_product, rows_of
+from support.layers import NORMS, LayerCase
 from support.products import Case, Product
 from support.tensors import ALIGNED, LAYOUTS, normal, ones, weight
 from support.tuning import enter_runner_up
@@ -169,6 +170,22 @@ def test_norm(device, tokens, dtype, names, scaling):
         check_function(gemm8.rms_norm_quantize, per_token, weight=normal((k,), dtype, device), scaling=scaling)
 
     check_each([77, 896, 4096, 8192, 16_392], check)
+
+
+@every_kind_of_layer
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.usefixtures("planned_and_streamed")
+def test_layers_with_a_norm(device, tokens, norm, kind):
+    (scaling, weight_type), options = LAYER_KINDS[kind]
+    input_scaling = "static" if "input_scale" in options else options.get("input_scaling", "auto")
+    stored = {"weight_type": weight_type, "scaling": scaling, "input_scaling": input_scaling}
+    base = LayerCase((tokens,), K, N, norm=norm, residual=BF16, **stored)
+
+    def check(case):
+        shared = case.arguments(device)
+        check_function(case.function, {name: shared.pop(name) for name in ("x", "residual")}, **shared)
+
+    check_each([base, replace(base, k=1043, hidden=144, activation="swiglu", x_type=FP16)], check)
 
 
 @EXPERT_SCALINGS

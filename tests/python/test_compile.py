@@ -28,8 +28,11 @@ CASTS = (
     "norm",
     "norm_residual_group",
 )
+NORMED = ("linear_rms_norm", "linear_weight_only_layer_norm", "mlp_layer_norm")
 EXPERTS = ("grouped_mm", "grouped_mm_out", "moe", "moe_biases", "moe_groups")
-in_parts = pytest.mark.parametrize("names", [PRODUCTS, CASTS, EXPERTS], ids=["products", "casts", "experts"])
+in_parts = pytest.mark.parametrize(
+    "names", [PRODUCTS, CASTS, NORMED, EXPERTS], ids=["products", "casts", "normed", "experts"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +122,18 @@ def test_a_decoder_layer_under_inductor_with_graphs(device):
     assert device.type == "cpu" or counters["cudagraph_skips"] == skips
 
 
+def test_norms_that_compiled_code_makes(device):
+    gain, shift = normal((256,), BF16, device), normal((256,), BF16, device)
+    square, up, down = weight(256, 256, device), weight(768, 256, device), weight(256, 384, device)
+
+    def layer(x):
+        x = gemm8.linear(x, square, norm=gemm8.RmsNorm(gain, eps=0.5), residual=x)
+        return gemm8.mlp(x, up, down, norm=gemm8.LayerNorm(None, shift), residual=x)
+
+    x = normal((3, 256), BF16, device)
+    assert_same_bits(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
 def test_compiled_under_autocast_and_inference_mode(device):
     x, w = normal((4, 128), torch.float32, device), weight(32, 128, device)
     compiled = torch.compile(lambda x: gemm8.linear(x, w), fullgraph=True, backend="aot_eager")
@@ -149,11 +164,16 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def test_opcheck(device, monkeypatch):
-    # opcheck looks for undeclared writes with torch.allclose, which has no FP8 kernel.
+@pytest.fixture
+def allclose_in_fp8(monkeypatch):
+    """opcheck looks for undeclared writes with torch.allclose, which has no FP8 kernel."""
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
-    made = [calls.make(name, device) for name in PRODUCTS + CASTS + EXPERTS]
+
+
+@pytest.mark.usefixtures("allclose_in_fp8")
+def test_opcheck(device):
+    made = [calls.make(name, device) for name in PRODUCTS + CASTS + NORMED + EXPERTS]
     with Recorder() as recorder:
         for call in made:
             call.run()
@@ -163,3 +183,17 @@ def test_opcheck(device, monkeypatch):
     for operator, arguments in recorder.calls.items():
         with doing(operator):
             torch.library.opcheck(operator, arguments)
+
+
+@pytest.mark.usefixtures("allclose_in_fp8")
+@pytest.mark.parametrize("name", ["linear_rms_norm", "mlp_layer_norm"])
+def test_the_modules_normed_operators_differ_only_in_the_promise(device, name):
+    call = calls.make(name, device)
+    with Recorder() as recorder:
+        (wanted,) = call.run()
+    ((public, values),) = recorder.calls.items()
+    operator = getattr(torch.ops.gemm8, f"module_normed_{call.function.__name__}").default
+    named = zip(public._schema.arguments, values, strict=True)
+    arguments = tuple(value for parameter, value in named if not parameter.name.startswith("constant_weight"))
+    assert_same_bits(operator(*arguments), wanted)
+    torch.library.opcheck(operator, arguments)

@@ -68,7 +68,7 @@ def test_the_predecessor_catches_a_kernel_that_does_not_wait(gpu):
 def test_every_product_kernel_waits(device, kernel_prefix, types, scalings, constant_b):
     base = Case(1, 136, 1040, types, scalings, bias=BF16, addend=BF16, out_scale=0.5, amax=True, constant_b=constant_b)
     cases = [replace(base, m=m) for m in (200, 60, 5)] + [replace(base, m=m, activation="swiglu") for m in (200, 5)]
-    cases += [replace(base, m=5, addend=None, amax=False)]  # for the kernel that has neither
+    cases += [replace(base, m=5, amax=False, addend=each) for each in (BF16, None)]  # for the kernels that lack them
 
     def check(run):
         call = calls.Call(
@@ -145,8 +145,10 @@ def test_the_promise_does_not_cover_copies_of_the_weights(device, m, layout, sca
 
 
 @few_and_many_tokens
-@pytest.mark.parametrize("name", ["linear", "mlp", "mlp_static"])
+@pytest.mark.parametrize("name", [name for name in calls.NAMES if name.startswith(("linear", "mlp"))])
+@pytest.mark.usefixtures("planned_and_streamed")
 def test_layers_with_promised_weights(device, m, name):
+    """The promise covers no bias, and no weight of a norm."""
     call = calls.make(name, device, m)
-    call.arguments["constant_weight" if name == "linear" else "constant_weights"] = True
+    call.arguments["constant_weight" if name.startswith("linear") else "constant_weights"] = True
     check_late_writes(call, [each for each in call.names if each.startswith(("['weight']", "['up']", "['down']"))])

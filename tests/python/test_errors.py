@@ -20,6 +20,9 @@ class Makers:
     def floats(self, *shape, dtype=BF16):
         return torch.ones(shape, device=self.device).to(dtype)
 
+    def elsewhere(self, *shape):
+        return torch.ones(shape, device="cpu" if self.device.type == "cuda" else "meta")
+
     def weight(self, rows, k=256):
         return weight(rows, k, self.device)
 
@@ -86,6 +89,37 @@ FAULTS = [
     ("rms_norm_quantize", "eps", lambda make: {"eps": -1.0}, ["eps"]),
     ("rms_norm_quantize", "scaling", lambda make: {"scaling": "token"}, ["scaling", "token"]),
 ]
+
+# what is wrong, the norm that makes it so, and what the error must show
+BAD_NORMS = [
+    ("length", lambda make: gemm8.RmsNorm(make.floats(255)), ["norm.weight", (255,), (4, 256), (256,)]),
+    ("one_element", lambda make: gemm8.LayerNorm(make.floats(1)), ["norm.weight", (1,), (256,)]),
+    ("matrix", lambda make: gemm8.RmsNorm(make.floats(1, 256)), ["norm.weight", (1, 256), (256,)]),
+    ("no_axes", lambda make: gemm8.RmsNorm(make.floats()), ["norm.weight", ()]),
+    ("bias_length", lambda make: gemm8.LayerNorm(None, make.floats(32)), ["norm.bias", (32,), (256,)]),
+    ("bias_no_axes", lambda make: gemm8.LayerNorm(None, make.floats()), ["norm.bias", ()]),
+    ("8_bits", lambda make: gemm8.RmsNorm(make.floats(256, dtype=E4M3)), ["norm.weight", "e4m3", "bf16"]),
+    ("64_bits", lambda make: gemm8.LayerNorm(None, make.floats(256).double()), ["norm.bias", "float64"]),
+    ("list", lambda make: gemm8.RmsNorm([1.0] * 256), ["norm.weight", "list"]),
+    ("eps_for_bias", lambda make: gemm8.LayerNorm(make.floats(256), 1e-5), ["norm.bias", "float"]),
+    ("device", lambda make: gemm8.RmsNorm(make.elsewhere(256)), ["norm.weight", "x"]),
+    ("bias_device", lambda make: gemm8.LayerNorm(None, make.elsewhere(256)), ["norm.bias", "x"]),
+    ("gradient", lambda make: gemm8.RmsNorm(torch.nn.Parameter(make.floats(256))), ["norm.weight", "gradient"]),
+    ("negative_eps", lambda make: gemm8.RmsNorm(None, -1.0), ["norm.eps", "-1"]),
+    ("nan_eps", lambda make: gemm8.LayerNorm(None, eps=float("nan")), ["norm.eps", "nan"]),
+    ("no_eps", lambda make: gemm8.RmsNorm(None, None), ["norm.eps"]),
+    ("module", lambda make: torch.nn.RMSNorm(256), ["norm", "RMSNorm", "gemm8.RmsNorm"]),
+    ("tensor", lambda make: make.floats(256), ["norm", "Tensor", "gemm8.RmsNorm"]),
+    ("tuple", lambda make: (make.floats(256), 1e-6), ["norm", "tuple", "gemm8.LayerNorm"]),
+]
+for layer in ("linear", "mlp"):
+    FAULTS += [
+        (layer, f"norm_{name}", lambda make, norm=norm: {"norm": norm(make)}, words) for name, norm, words in BAD_NORMS
+    ]
+    FAULTS += [
+        (layer, "norm_of_quantized", lambda make: {"x": make.weight(4), "norm": gemm8.RmsNorm(None)}, ["norm", "x"]),
+        (layer, "norm_of_8_bits", lambda make: {"x": make.x.to(E4M3), "norm": gemm8.LayerNorm(None)}, ["norm", "x"]),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,18 @@ from functools import partial
 import pytest
 
 import gemm8
-from gemm8._ops import planner
 from support import streams
-from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
+from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, EIGHT_BIT, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
 from support.tensors import LAYOUTS, POISON, memory_of
-from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, path, runs, variant
+from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, family_or_all, path, runs, variant
 
 # Ragged along every axis. M takes each token tile's range, with a K that can be split eight ways; the Ks run from less
 # than one step of the pipeline to many times its depth.
 ROW_MAJOR_B = (LAYOUTS["aligned"], LAYOUTS["transposed"])
 LONG_K = (
     Case(1, 275, 4211),
+    Case(3, 140, 2100),
     Case(13, 200, 2100),
     Case(30, 137, 2064),
     Case(61, 270, 2050),
@@ -134,10 +134,6 @@ PLAIN_OPERANDS = {
 one_and_many_tiles = pytest.mark.parametrize("max_sms", [0, 4], ids=["one_tile_a_block", "many_tiles_a_block"])
 
 
-def on_hopper(family, device):
-    return family if any(name.startswith(family) for name in planner.kernel_names(device)) else ""
-
-
 @pytest.mark.parametrize("operands", PLAIN_OPERANDS)
 @pytest.mark.parametrize("bias", [None, FP32], ids=["unbiased", "biased"])
 @one_and_many_tiles
@@ -146,7 +142,7 @@ def test_plain_outputs(device, kernel_prefix, operands, bias, max_sms):
     step = 128 // usual.types[1].itemsize
     cases = [replace(usual, m=m, n=n, k=steps * step - 16) for m, n, steps in PLAIN_SHAPES]
     cases.append(replace(cases[0], m=140, n=264, batches=((3,), (3,)), constant_b=True))
-    prefix = kernel_prefix or on_hopper("wide", device)
+    prefix = kernel_prefix or family_or_all("wide", device)
     with gemm8.configure(max_sms=max_sms):
         chosen = runs(cases, device, prefix, variant)
         if prefix == "wide":
@@ -186,8 +182,32 @@ def test_outputs_that_pass_through_outboxes(gpu, request, family, output, max_sm
     usual = replace(Case(0, 0, 0, out_type=BF16), **(OUTBOX_OUTPUTS | ONLY_WIDE_OUTPUTS)[output])
     cases = [replace(usual, m=m, n=n, k=k) for m, n, k in ((377, 1040, 1136), (250, 523, 240))]
     cases.append(replace(usual, m=70, n=272, k=368, batches=((2, 1), (2,))))
-    prefix = request.config.getoption("--kernels") or on_hopper(family, gpu)
+    prefix = request.config.getoption("--kernels") or family_or_all(family, gpu)
     with gemm8.configure(max_sms=max_sms):
+        check_runs(runs(cases, gpu, prefix, variant), gpu)
+
+
+# `stream` takes few tokens and a K that is a multiple of 4. On 4 SMs, each block has several tiles of all but the last.
+STREAMED_SHAPES = (Case(1, 1103, 2100), Case(3, 523, 1156), Case(8, 777, 272), Case(13, 650, 1040), Case(16, 7, 36))
+
+
+@pytest.mark.parametrize("types", [pair for pair in OPERAND_PAIRS if pair[1] in EIGHT_BIT], ids=name_of)
+@every_scaling
+@one_and_many_tiles
+def test_streamed_shapes(gpu, request, types, scalings, max_sms):
+    shapes = STREAMED_SHAPES if max_sms else (*STREAMED_SHAPES, Case(5, 20_011, 144), Case(1, 100, 28_672))
+    cases = shaped(shapes, types=types, scalings=scalings)
+    cases += shaped(cases, activation="swiglu", bias=BF16, addend=BF16, constant_b=True)
+    prefix = request.config.getoption("--kernels") or family_or_all("stream", gpu)
+    with gemm8.configure(max_sms=max_sms):
+        check_runs(runs(cases, gpu, prefix, variant), gpu)
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_streamed_epilogues(gpu, request, epilogue):
+    cases = shaped(STREAMED_SHAPES, **EPILOGUES[epilogue] | {"amax": False})
+    prefix = request.config.getoption("--kernels") or family_or_all("stream", gpu)
+    with gemm8.configure(max_sms=4):
         check_runs(runs(cases, gpu, prefix, variant), gpu)
 
 

@@ -23,7 +23,6 @@ from support.formats import (
     INT8,
     SCALINGS,
     grid_shape,
-    largest,
     name_of,
 )
 from support.tensors import LAYOUTS, assert_guards_intact, full, normal, ones, place, real, uneven, weight
@@ -223,8 +222,7 @@ def test_mlp_with_other_weights(device, kind, m):
         layer = projection(real(x), (gate, up), None, "swiglu").stored_as(BF16)
     elif kind == "int8":
         layer = projection(as_quantized(x, dtype=INT8), (gate, up), None, "swiglu").stored_as(BF16)
-        reach = layer.value.abs() + layer.worst + layer.rounding
-        layer = layer.requantized(INT8, reach.amax(-1, keepdim=True) / largest(INT8))
+        layer = layer.requantized_by("row", INT8)
     else:
         layer = projection(as_quantized(x), (gate, up), None, "swiglu").stored_as(BF16).requantized_by("row")
     assert_within(out, layer.times(real(down).mT).stored_as(BF16))

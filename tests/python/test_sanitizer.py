@@ -15,9 +15,10 @@ from gemm8._ops import planner
 from support import reference
 from support.compare import assert_quantized, assert_within
 from support.formats import BF16, E4M3, FP16, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
+from support.layers import NORMS, LayerCase, check_layers
 from support.products import Case, Product
 from support.tensors import LAYOUTS, normal, place, real, weight
-from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, runs
+from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, family_or_all, runs
 
 pytestmark = pytest.mark.sanitizer
 
@@ -61,6 +62,20 @@ def test_blocks_that_run_several_tiles(device, kernel_prefix, operand_type, scal
     case = replace(bare_case(256, types=(operand_type,) * 2, scalings=scalings), n=523, k=144)
     with gemm8.configure(max_sms=2):
         check_runs(runs([case], device, kernel_prefix, lambda _, config: (config.kernel, config.share)), device)
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16, INT8)], ids=name_of)
+def test_streamed_products(device, kernel_prefix, types):
+    """Token counts and scalings take turns, with rows that end within 16 bytes and on them."""
+    cases = [
+        replace(bare_case(m, types=types, scalings=scalings, addend=BF16, activation=activation), k=k)
+        for m, k, scalings, activation in zip(
+            (1, 3, 8, 13), (1044, 272, 132, 528), SCALING_PAIRS * 2, (None, "swiglu") * 2, strict=False
+        )
+    ]
+    with gemm8.configure(max_sms=2):
+        prefix = kernel_prefix or family_or_all("stream", device)
+        check_runs(runs(cases, device, prefix, lambda case, config: (case.m, config.kernel)), device)
 
 
 def test_a_split_last_wave(device, kernel_prefix):
@@ -110,6 +125,30 @@ def test_norm(device, k, scaling):
     expected = reference.rms_norm(x + residual, gain, 1e-6)
     q = gemm8.rms_norm_quantize(x, gain, scaling=scaling, residual=residual)
     assert_within(real(q), expected.requantized(E4M3, reference.each_scale(q.scale, x.shape)))
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("input_scaling", ["row", "group", None])
+def test_layers_with_a_norm(device, input_scaling, norm):
+    layouts = {"layout": BARE["dense"], "norm_layout": BARE["dense"]}
+    base = LayerCase((20,), 0, 19, norm=norm, input_scaling=input_scaling, **layouts)
+    check_layers([replace(base, k=267), replace(base, k=512), replace(base, tokens=(2,), k=16_395)], device)
+
+
+@pytest.mark.parametrize("norm", [*NORMS, None])
+@pytest.mark.usefixtures("planned_and_streamed")
+def test_layers_with_few_tokens(device, norm):
+    """On two SMs, each block of the streaming kernel has several tiles."""
+    layouts = {"layout": BARE["dense"], "norm_layout": BARE["dense"]}
+    base = LayerCase((1,), 1040, 139, norm=norm, bias=BF16, residual=BF16, out_type=BF16, constant=True, **layouts)
+    cases = [
+        base,
+        replace(base, tokens=(3,), k=264, scaling="block", activation="swiglu", pair=True, norm_weight=FP32),
+        replace(base, tokens=(8,), k=144, weight_type=INT8, input_scaling="tensor", x_type=FP16),
+        replace(base, tokens=(13,), k=272, input_scaling=None),
+    ]
+    with gemm8.configure(max_sms=2):
+        check_layers(cases, device)
 
 
 @pytest.mark.parametrize("m", [5, 261])

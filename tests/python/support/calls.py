@@ -112,6 +112,12 @@ def make(name, device, m=5):
         "linear_weight_only": lambda: Call(
             gemm8.linear, x=x(), weight=weight(N, K, device, dtype=INT8), input_scaling=None
         ),
+        "linear_rms_norm": lambda: Call(
+            gemm8.linear, x=x(), weight=weight(N, K, device), norm=gemm8.RmsNorm(vector(K)), residual=x(N)
+        ),
+        "linear_weight_only_layer_norm": lambda: Call(
+            gemm8.linear, x=x(), weight=weight(N, K, device), input_scaling=None, norm=gemm8.LayerNorm(None, vector(K))
+        ),
         "mlp": lambda: mlp((weight(HIDDEN, K, device), weight(HIDDEN, K, device)), residual=x(N)),
         "mlp_static": lambda: mlp(
             weight(HIDDEN, K, device),
@@ -122,6 +128,9 @@ def make(name, device, m=5):
         ),
         "mlp_groups": lambda: mlp(weight(2 * HIDDEN, K, device), input_scaling="group"),
         "mlp_int8": lambda: mlp(weight(2 * HIDDEN, K, device, dtype=INT8), INT8, down_bias=vector(N)),
+        "mlp_layer_norm": lambda: mlp(
+            weight(2 * HIDDEN, K, device, "block"), norm=gemm8.LayerNorm(vector(K), vector(K)), residual=x(N)
+        ),
         "grouped_mm": lambda: grouped("row", bias=vector(N), activation="swiglu"),
         "grouped_mm_out": lambda: grouped("block", ["out"], out=x(N, FP32)),
         "moe": lambda: moe(residual=BF16),

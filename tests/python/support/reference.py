@@ -112,13 +112,36 @@ class Expected:
     def requantized(self, dtype, scale):
         return self.scaled(1 / scale).stored_as(dtype).scaled(scale)
 
-    def requantized_by(self, scaling):
+    def requantized_by(self, scaling, dtype=E4M3):
         """The scales come from the computed values, so the binades' edges are unknown and nothing saturates."""
         reach = self.value.abs() + self.worst + self.rounding
-        scale = each_scale(dynamic_scale(reach, scaling, E4M3), reach.shape)
-        info = torch.finfo(E4M3)
+        scale = each_scale(dynamic_scale(reach, scaling, dtype), reach.shape)
+        if dtype == INT8:
+            return replace(self, rounding=self.rounding + scale / 2)
+        info = torch.finfo(dtype)
         half_unit = torch.maximum(reach, scale * info.smallest_normal) * (info.eps / 2)
         return replace(self, rounding=self.rounding + half_unit)
+
+    def rounded_to(self, dtype, scale=1.0, scale_error=0.0):
+        """Rounds the value itself, and allows a whole unit where its error may cross a tie.
+
+        Where errors are far below a unit, this is far tighter than `requantized`. `scale_error` is relative.
+        """
+
+        def nearest(value):
+            stored = (value / scale).clamp(-largest(dtype), largest(dtype)).float()
+            return (stored.round() if dtype == INT8 else stored.to(dtype)).double() * scale
+
+        slack = self.worst + self.rounding + scale_error * self.value.abs()
+        low, high = nearest(self.value - slack), nearest(self.value + slack)
+        rounding = high - low + scale_error * torch.maximum(low.abs(), high.abs())
+        return replace(Expected.within(nearest(self.value)), rounding=rounding)
+
+    def rounded_by(self, scaling, dtype):
+        """`rounded_to`, under the scales that the computed values give."""
+        reach = self.value.abs() + self.worst + self.rounding
+        scale, most = (each_scale(dynamic_scale(each, scaling, dtype), reach.shape) for each in (self.value, reach))
+        return self.rounded_to(dtype, scale, most / scale - 1 + EPILOGUE_ERROR)
 
     def times(self, b):
         """The next product of a chain. Its operand's errors are independent, so typically they add as squares."""
@@ -202,5 +225,13 @@ def quantize(x, scale, dtype):
 
 
 def rms_norm(x, weight, eps):
-    x = x.double()
-    return Expected.within(x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight.double(), NORM_ERROR)
+    x, gain = x.double(), 1 if weight is None else weight.double()
+    return Expected.within(x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * gain, NORM_ERROR)
+
+
+def layer_norm(x, weight, bias, eps):
+    """The mean may be off by NORM_ERROR of the deviation, however large it is itself."""
+    centred = x.double() - x.double().mean(-1, keepdim=True)
+    normed = rms_norm(centred, weight, eps)
+    of_mean = NORM_ERROR * (1 if weight is None else weight.double().abs())
+    return replace(normed, rounding=normed.rounding + of_mean).plus(bias)

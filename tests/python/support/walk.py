@@ -41,6 +41,11 @@ def runs(cases, device, prefix, distinct):
     return list(found.values())
 
 
+def family_or_all(family, device):
+    """The prefix of one family of kernels, or of all where the device lacks that one."""
+    return family if any(name.startswith(family) for name in planner.kernel_names(device)) else ""
+
+
 def check_runs(chosen, device, **options):
     product = lru_cache(maxsize=1)(lambda case: Product(case, device))
     check_each(chosen, lambda run: product(run.case).check(run.config, **options))
