@@ -57,7 +57,7 @@ def signature(name, value):
             return name
         value = constructors[0]
     parameters = inspect.signature(value).parameters.values()
-    plain = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "cls")]
+    plain = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "cls", "_cls")]
     return f"{name}{inspect.Signature(plain)}".replace(repr(print), "print")
 
 
