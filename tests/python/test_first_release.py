@@ -31,10 +31,16 @@ def assert_computes(model, logits):
 def test_a_pickled_model_runs_fused_and_saves(tmp_path, name):
     saved = torch.load(STORED / "pickles.pt", weights_only=False)[name]
     model = saved["model"]
+    if name == "static":
+        # The first release ran these norms apart, and so rounded them to 16 bits before 8. A hook brings that back.
+        tiny.assert_matches_twin(model)
+        for layer in model.model.layers:
+            for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+                norm.register_forward_hook(lambda _, args, out: out)
     assert_computes(model, saved["logits"])
     with tiny.GemmCalls() as calls:
         assert_computes(model, saved["logits"])
-    assert {"module_mlp", "moe"} & set(calls.names)
+    assert {"module_mlp", "module_normed_mlp", "moe"} & set(calls.names)
     model.save_pretrained(tmp_path)
     tiny.assert_same_state(gemm8.from_pretrained(tmp_path, device="cpu"), model)
     model(torch.arange(1, 9)[None]).logits.sum().backward()

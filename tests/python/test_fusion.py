@@ -16,7 +16,7 @@ from support.formats import BF16, FP16, FP32
 transformers = tiny.transformers
 
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "GPT2"]
-FUSED_LAYER = ["rms_norm_quantize", "module_linear", "module_linear", "add_rms_norm_quantize", "module_mlp"]
+FUSED_LAYER = ["module_normed_linear", "module_linear", "module_normed_mlp"]
 OPTIONS = tiny.OPTIONS | {"static": {"samples": True}}
 
 
@@ -29,7 +29,9 @@ def converted(family, device, name="row", **changes):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_matches_its_float64_twin(device, family, options):
-    tiny.assert_matches_twin(converted(family, device, options))
+    model = converted(family, device, options)
+    tiny.assert_matches_twin(model)
+    assert family == "GPT2" or tiny.calls(model) == 2 * FUSED_LAYER
 
 
 @pytest.mark.parametrize("dtype", [FP16, FP32])
@@ -87,7 +89,7 @@ def test_each_layer_clips_its_input_as_it_would_alone(device, scales, option):
 
 def test_an_unknown_activation_a_skipped_layer_and_fuse_off(device):
     model = converted("Llama", device, hidden_act="mish")
-    assert "module_mlp" not in tiny.calls(model)
+    assert not any("mlp" in name for name in tiny.calls(model))
     tiny.assert_matches_twin(model)
     for pattern in ("*.k_proj", "*.o_proj", "*.up_proj", "*.down_proj"):
         tiny.assert_matches_twin(tiny.converted("Llama", device, skip=pattern))
@@ -119,7 +121,7 @@ def test_a_hook_on_any_module_runs_and_sees_tensors(family, early):
         tiny.convert(model)
     for name in names:
         assert visits(model, name) == visits(copy.deepcopy(twin), name) == (0 if "attn_dropout" in name else 1), name
-    assert "module_mlp" in tiny.calls(model)
+    assert any("mlp" in name for name in tiny.calls(model))
 
 
 def test_global_hooks_and_a_replaced_forward_run():
@@ -216,6 +218,8 @@ def test_compiles_whole_and_a_cuda_graph_would_copy_no_weight(device, family):
 
     compiled = torch.compile(model.forward, fullgraph=True, backend=backend)
     assert_same_bits(compiled(tiny.ids(model)).logits, tiny.logits(model))
+    called = [str(node.target).split(".")[1] for node in graphs[0].graph.nodes if str(node.target).startswith("gemm8.")]
+    assert called == tiny.calls(model)
     inputs = [node.meta for node in graphs[0].graph.find_nodes(op="placeholder")]
     weights = [meta for meta in inputs if meta["example_value"].dtype in (torch.float8_e4m3fn, FP32)]
     assert len(weights) >= 8

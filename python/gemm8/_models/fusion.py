@@ -89,21 +89,38 @@ class _Mlp(Fused):
         self._activation = classes.activation_of(activation, gated=len(ups) == 2)
         return bool(self._activation) and _take_one_input(*ups) and _take_one_input(down)
 
-    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, residual: Tensor | None = None) -> Any:
+    def _run(self, x: Tensor, norm: Any = None, residual: Tensor | None = None) -> Any:
         down, first = self._parts[1:3]
+        dtype = default_dtype(x)
+        x, x_scale, normed = _operand(first, x, norm)
+        linear, mlp = (promise.NORMED_LINEAR, promise.NORMED_MLP) if normed else (promise.LINEAR, promise.MLP)
         up: tuple[Tensor | None, ...] = (first.weight_data, first.weight_scale, None, None, first.bias, None)
         if len(self._parts) == 4:
             second = self._parts[3]
             up = (up[0], up[1], second.weight_data, second.weight_scale, up[4], second.bias)
-        data, scale, bias = down.weight_data, down.weight_scale, down.bias
         if down.input_scaling == first.input_scaling and not down._shapes_input_scales:
             options = (down.input_scaling, self._activation, down.input_scale, residual, dtype)
-            return promise.MLP.call(x, x_scale, *up, data, scale, bias, *options)
-        hidden = promise.LINEAR.call(x, x_scale, *up, first.input_scaling, self._activation, None, dtype, None)
-        x, x_scale = down._operand(hidden)
-        return promise.LINEAR.call(
-            x, x_scale, data, scale, None, None, bias, None, down.input_scaling, None, residual, dtype, None
-        )
+            return mlp.call(x, x_scale, *up, down.weight_data, down.weight_scale, down.bias, *options, *normed)
+        hidden = linear.call(x, x_scale, *up, first.input_scaling, self._activation, None, dtype, None, *normed)
+        return _with_residual(down, hidden, residual)
+
+
+def _operand(layer: Linear, x: Tensor, norm: Any, *, shared: bool = False) -> tuple[Tensor, Any, tuple[Any, ...]]:
+    """`x`, its scale, and the last arguments of a product that norms it. Those are empty if it is normed here."""
+    if norm is not None:
+        narrows = layer.input_scaling is None and x.dtype == torch.float32
+        if not (shared or narrows or layer._shapes_input_scales):
+            return x, layer.input_scale, (None, "rms", norm.weight, None, norm.variance_epsilon)
+        if shared and _takes_a_norm(layer):
+            quantized = rms_norm_quantize(x, norm.weight, norm.variance_epsilon, layer.input_scaling)  # type: ignore[arg-type]
+            return quantized.data, quantized.scale, ()
+        x = norm(x)
+    return *layer._operand(x, shared=shared), ()
+
+
+def _with_residual(layer: Linear, x: Tensor, residual: Tensor | None) -> Any:
+    weight = (layer.weight_data, layer.weight_scale, None, None, layer.bias, None)
+    return promise.LINEAR.call(*layer._operand(x), *weight, layer.input_scaling, None, residual, default_dtype(x), None)
 
 
 class _GatedMlp(_Mlp):
@@ -112,8 +129,7 @@ class _GatedMlp(_Mlp):
     def forward(self, x: Tensor) -> Any:
         if not self._ready():
             return super().forward(x)
-        data, scale = self._parts[2]._operand(x)
-        return self._run(data, scale, default_dtype(x))
+        return self._run(x)
 
 
 class _Gpt2Mlp(_Mlp):
@@ -123,8 +139,7 @@ class _Gpt2Mlp(_Mlp):
     def forward(self, hidden_states: Tensor) -> Any:
         if not self._ready():
             return super().forward(hidden_states)
-        data, scale = self._parts[2]._operand(hidden_states)
-        return self.dropout(self._run(data, scale, default_dtype(hidden_states)))
+        return self.dropout(self._run(hidden_states))
 
 
 class _Attention(Fused):
@@ -158,22 +173,36 @@ class _Attention(Fused):
         """Biases are parameters, which others may replace or train, so no copy of them is kept."""
         return None if self._parts[0].bias is None else torch.cat([layer.bias.to(dtype) for layer in self._parts[:3]])
 
-    def _run(self, x: Tensor, x_scale: Tensor | None, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
-        layers, whole = self._parts[:3], self._whole()
+    def _project(self, x: Tensor, norm: Any = None) -> Projections:
+        layers, whole, dtype = self._parts[:3], self._whole(), default_dtype(x)
+        data, scale, normed = _operand(layers[0], x, norm, shared=whole is None)
         if whole is None:
             results = [
-                layer._product(x, x_scale, layer.weight_data, layer.weight_scale, layer.bias, dtype) for layer in layers
+                layer._product(data, scale, layer.weight_data, layer.weight_scale, layer.bias, dtype)
+                for layer in layers
             ]
         else:
-            together = layers[0]._product(x, x_scale, whole.data, whole.scale, self._bias(dtype), dtype)
+            weight = (whole.data, whole.scale, None, None, self._bias(dtype), None)
+            linear = promise.NORMED_LINEAR if normed else promise.LINEAR
+            together = linear.call(data, scale, *weight, layers[0].input_scaling, None, None, dtype, None, *normed)
             results = together.split_with_sizes([layer.out_features for layer in layers], -1)
-        return super().forward(Projections(x.shape, layers, results), *args, **kwargs)
+        return Projections(x.shape, layers, results)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self._ready():
-            return super().forward(hidden_states, *args, **kwargs)
-        data, scale = self._parts[0]._operand(hidden_states, shared=self._whole() is None)
-        return self._run(data, scale, default_dtype(hidden_states), *args, **kwargs)
+        return super().forward(self._project(hidden_states) if self._ready() else hidden_states, *args, **kwargs)
+
+
+class _WithoutOutputProjection:
+    """Stands for an attention block in its own `forward`, which then returns the input of `o_proj`."""
+
+    def __init__(self, attention: _Attention) -> None:
+        self._attention = attention
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._attention, name)
+
+    def o_proj(self, x: Tensor) -> Tensor:
+        return x
 
 
 def _join(layers: tuple[Linear, ...]) -> tuple[Quantized, list[Quantized]] | None:
@@ -196,7 +225,7 @@ def _join(layers: tuple[Linear, ...]) -> tuple[Quantized, list[Quantized]] | Non
 
 
 class _DecoderLayer(Fused):
-    """Each norm quantises its result, and the two residual sums happen inside other kernels."""
+    """Three calls, each of which takes the norm before it and the residual sum after it."""
 
     _PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
@@ -207,8 +236,8 @@ class _DecoderLayer(Fused):
             all(classes.path(type(norm)) in norms for norm in (first_norm, second_norm))
             and isinstance(attention, _Attention)
             and isinstance(mlp, _GatedMlp)
-            and _takes_a_norm(attention.q_proj)
-            and _takes_a_norm(mlp.gate_proj)
+            and bool(attention._parts and mlp._parts)
+            and type(attention.o_proj) is Linear
         )
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -219,13 +248,12 @@ class _DecoderLayer(Fused):
         if not (attention._ready() and mlp._ready() and default_dtype(hidden_states) == dtype):
             return super().forward(hidden_states, **kwargs)
 
-        scaling = attention._parts[0].input_scaling
-        x = rms_norm_quantize(hidden_states, first_norm.weight, first_norm.variance_epsilon, scaling)
-        total, _ = attention._run(x.data, x.scale, dtype, **{"attention_mask": None, **kwargs})
-        # The sum goes into attention's result, which nobody else holds.
-        scaling = mlp._parts[2].input_scaling
-        x = rms_norm_quantize(hidden_states, second_norm.weight, second_norm.variance_epsilon, scaling, residual=total)
-        return mlp._run(x.data, x.scale, dtype, total)
+        projections = attention._project(hidden_states, first_norm)
+        attended, _ = attention._original_forward(
+            _WithoutOutputProjection(attention), projections, **{"attention_mask": None, **kwargs}
+        )
+        total = _with_residual(attention._parts[3], attended, hidden_states)
+        return mlp._run(total, second_norm, total)
 
 
 def _takes_a_norm(layer: Any) -> bool:
@@ -249,7 +277,8 @@ _FUSIONS: dict[str, type[Fused]] = {
 @functools.cache
 def _fused_class(original: type) -> type[Fused]:
     # It keeps the name, by which transformers and accelerate find a model's blocks.
-    return type(original.__name__, (_FUSIONS[classes.path(original)], original), {})
+    members = {"_original_forward": staticmethod(original.forward)}  # type: ignore[attr-defined]
+    return type(original.__name__, (_FUSIONS[classes.path(original)], original), members)
 
 
 def _restore(original: type) -> Fused:
