@@ -80,6 +80,9 @@ struct Matmul {
   /// On a GPU, the product's kernel launches at most this many blocks, and so leaves the other SMs free. 0: no limit.
   int max_sms = 0;
   GateClamp clamp{};  ///< Read only under `Activation::clamped_swiglu`.
+  /// A hint that other products of gemm8 come straight before and after this one, as in a decoder layer. With few
+  /// tokens it is then planned for the time of the whole chain. An addend implies it.
+  bool chained = false;
 };
 
 /// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up` and `offsets`.

@@ -27,20 +27,19 @@ std::optional<Weight> read_second(Call& call, const ProjectionNames& names, cons
 }
 
 template <const char* kParameters>
-Norm read_norm(Call& call, Arguments<kParameters> in) {
-  if (in["norm"].is_none()) return {};
-  const Argument given = in["norm_weight"].called(kNormNames.weight);
-  const View weight = given.is_none() ? View() : call.input(given);
-  // The library would take a traced tensor of no axes, which has no data either, for a norm without a weight.
-  if (!given.is_none() && weight.shape.size() == 0) throw Error("norm.weight has shape []. Use [K], or None.");
-  const float eps = parse_number(in["norm_eps"].called(kNormNames.eps));
-  if (parse_norm(in["norm"]) == detail::NormKind::rms) return RmsNorm{.weight = weight, .eps = eps};
-  Norm norm;
-  auto& layer_norm = norm.emplace<LayerNorm>();
-  layer_norm.weight = weight;
+void read_norm(Call& call, Arguments<kParameters> in, Norm& norm) {
+  if (in["norm"].is_none()) return;
+  const auto read = [&](auto& own) {
+    own.eps = parse_number(in["norm_eps"].called(kNormNames.eps));
+    if (in["norm_weight"].is_none()) return;
+    own.weight = call.input(in["norm_weight"].called(kNormNames.weight));
+    // The library would take a traced tensor of no axes, which has no data either, for a norm without a weight.
+    if (own.weight.shape.size() == 0) throw Error("norm.weight has shape []. Use [K], or None.");
+  };
+  if (parse_norm(in["norm"]) == detail::NormKind::rms) return read(norm.emplace<RmsNorm>());
+  LayerNorm& layer_norm = norm.emplace<LayerNorm>();
+  read(layer_norm);
   layer_norm.bias = call.optional_input(in["norm_bias"].called(kNormNames.bias));
-  layer_norm.eps = eps;
-  return norm;
 }
 
 template <Layer Operation>
@@ -64,8 +63,8 @@ nb::object linear(Call& call, Arguments<kLinear> in) {
       .input_scaling = parse_input_scaling(in["input_scaling"]),
       .input_scale = call.optional_scale(in["input_scale"]),
       .residual = call.optional_input(in["residual"]),
-      .out_scale = call.scale(in["out_scale"]),
-      .norm = read_norm(call, in)};
+      .out_scale = call.scale(in["out_scale"])};
+  read_norm(call, in, layer.norm);
   layer.constant_weight = parse_flag(in["constant_weight"]) && !call.copied_an_input();
   layer.activation = parse_activation(in["activation"], layer.clamp);
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
@@ -95,7 +94,7 @@ constexpr char kMlp[] =
 
 nb::object mlp(Call& call, Arguments<kMlp> in) {
   auto layer = read_perceptron<Mlp>(call, in);
-  layer.norm = read_norm(call, in);
+  read_norm(call, in, layer.norm);
   layer.constant_weights = parse_flag(in["constant_weights"]) && !call.copied_an_input();
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }

@@ -9,7 +9,7 @@
 namespace gemm8::detail {
 
 GEMM8_API Problem describe(const Matmul& product);
-Cast describe(const Quantize& quantization);
+GEMM8_API Cast describe(const Quantize& quantization);
 Cast describe(const Normalize& normalization);
 TwoWayCast describe(const QuantizeBothWays& quantization);
 Copy describe(const Dequantize& dequantization);

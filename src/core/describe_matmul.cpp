@@ -200,6 +200,7 @@ Problem describe(const Matmul& product) {
   problem.overlap = product.overlap;
   problem.prefetch = product.prefetch;
   problem.batch_invariant = product.batch_invariant;
+  problem.chained = (product.chained || product.addend) && !product.offsets;
   if (product.max_sms > 0 && problem.device.is_cuda()) problem.max_blocks = product.max_sms;
   problem.batch = arguments.batch();
   problem.a = arguments.matrix(product.a);

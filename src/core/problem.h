@@ -105,6 +105,7 @@ struct Problem {
   Accumulate accumulate = Accumulate::precise;
   Backend backend = Backend::automatic;
   bool constant_b = false, round_before_bias = false, batch_invariant = false;
+  bool chained = false;  // see `Matmul::chained`
   float overlap = 0, prefetch = -1;
   int max_blocks = INT32_MAX;
   Batch batch;

@@ -19,7 +19,8 @@ add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/turned_64.cu
   hopper/menu/turned_256.cu
   hopper/menu/row_major.cu
-  hopper/menu/wide_e5m2.cu)
+  hopper/menu/wide_e5m2.cu
+  stream/product.cu)
 # With any other target, nvcc would put wgmma into portable PTX without a word.
 set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # A spill costs a kernel its speed and shows in no test.
@@ -40,5 +41,7 @@ target_sources(gemm8 PRIVATE
   hopper/geometry.cpp
   hopper/launch.cpp
   hopper/table.cpp
-  quantize/launch.cpp)
+  quantize/launch.cpp
+  stream/kernel.cpp
+  tensor_map.cpp)
 target_link_libraries(gemm8 PRIVATE gemm8_cudart)

@@ -9,6 +9,7 @@
 #include "cuda/portable/direct.h"
 #include "cuda/portable/product.h"
 #include "cuda/runtime.h"
+#include "cuda/stream/kernel.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {
@@ -91,6 +92,7 @@ std::vector<BackendStatus> statuses() {
 
 void add_kernels(KernelTable& table) {
   hopper::add_kernels(table);
+  stream::add_kernel(table);
   portable::add_kernel(table);
   portable::add_direct_kernel(table);
   cublaslt::add_kernel(table);

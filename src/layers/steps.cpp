@@ -38,10 +38,11 @@ void check_norm(const Arguments& arguments, const Norm& norm, const View& x) {
 class Builder {
  public:
   template <class Layer>
-  Builder(Chain& chain, const Layer& layer, bool constant_weights)
+  Builder(Chain& chain, const Layer& layer, bool constant_weights, bool chained = false)
       : chain_(chain),
         scaling_(layer.input_scaling),
         constant_weights_(constant_weights),
+        chained_(chained),
         batch_invariant_(layer.batch_invariant),
         max_sms_(layer.max_sms),
         clamp_(layer.clamp) {
@@ -80,6 +81,7 @@ class Builder {
     product.batch_invariant = batch_invariant_;
     product.max_sms = max_sms_;
     product.clamp = clamp_;
+    product.chained = chained_;
     chain_.add(product, input.name, projection.name());
   }
 
@@ -179,7 +181,7 @@ class Builder {
 
   Chain& chain_;
   InputScaling scaling_;
-  bool constant_weights_, batch_invariant_;
+  bool constant_weights_, chained_, batch_invariant_;
   int max_sms_;
   GateClamp clamp_;
 };
@@ -215,7 +217,8 @@ Chain chain_of(const Linear& layer, void* workspace) {
   check_norm(arguments, layer.norm, layer.x);
 
   Chain chain(layer.x.device, workspace, 2);
-  const Builder steps(chain, layer, layer.constant_weight);
+  // Without a norm it has the bits of a cast and a product, and so must get that product's plan.
+  const Builder steps(chain, layer, layer.constant_weight, is_set(layer.norm));
   steps.quantize(input, projection, layer.norm);
   steps.finish(layer, input, projection, layer.out_scale);
   return chain;
@@ -226,7 +229,7 @@ Chain chain_of(const Mlp& layer, void* workspace) {
   check_norm(arguments, layer.norm, layer.x);
 
   Chain chain(layer.x.device, workspace, 4);
-  const Builder steps(chain, layer, layer.constant_weights);
+  const Builder steps(chain, layer, layer.constant_weights, is_set(layer.norm) || layer.residual);
   steps.quantize(input, up, layer.norm);
   steps.finish(layer, steps.hidden_layer(layer, input, up, down), down);
   return chain;

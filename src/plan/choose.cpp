@@ -88,11 +88,14 @@ Choice choose(const Problem& problem, const DeviceInfo& device) {
   const std::vector<Candidate> found = candidates(problem, device);
   const Candidate* tuned = tuning::pick(problem, device, found);
   const std::lock_guard lock(restriction_mutex);
-  if (tuned && tuned->config.kernel.starts_with(restriction)) return {tuned->config, true};
   const auto rank = [](const Candidate& candidate) {
     return std::pair(!candidate.config.kernel.starts_with(restriction), candidate.microseconds);
   };
-  return {std::ranges::min(found, {}, rank).config};
+  const Config best = std::ranges::min(found, {}, rank).config;
+  // The tuner times a product alone, which cannot show what `stream` saves a chain.
+  const bool streams = problem.chained && best.kernel == "stream";
+  if (tuned && !streams && tuned->config.kernel.starts_with(restriction)) return {tuned->config, true};
+  return {best};
 }
 
 const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device) {

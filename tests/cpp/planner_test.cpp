@@ -8,6 +8,7 @@
 #include "core/describe.h"
 #include "core/text.h"
 #include "cuda/hopper/schedule.h"
+#include "layers/chain.h"
 #include "plan/choose.h"
 
 namespace gemm8::detail {
@@ -68,6 +69,46 @@ TEST(Planner, ChoosesAlikeWithAndWithoutConstantWeights) {
     with.stages = without.stages;
     ASSERT_EQ(with, without);
   });
+}
+
+TEST(Planner, StreamsFewTokensOnlyInAChain) {
+  for (const auto& [n, k] : {std::pair(6144, 4096), {3584, 18944}, {900, 1036}}) {
+    Problem problem = problem_of(1, n, k);
+    EXPECT_NE(kernel_for(problem), "stream");
+    problem.chained = true;
+    EXPECT_EQ(kernel_for(problem), "stream");
+    EXPECT_EQ(choose(problem, kH100).config.blocks, std::min(132, ceil_div(n, choose(problem, kH100).config.tile_n)));
+    problem.m = 32;
+    EXPECT_THAT(kernel_for(problem), StartsWith("skinny"));
+    problem.m = 1, problem.batch_invariant = true;
+    EXPECT_NE(kernel_for(problem), "stream");
+  }
+}
+
+TEST(Planner, LetsTheStreamingKernelDoALayersCast) {
+  const Device gpu = Device::cuda();
+  const auto absorbs = [&](DType x, DType norm_weight, Scaling scaling) {
+    const Linear layer{.x = {nullptr, x, gpu, {2, 4096}},
+                       .weight = {{nullptr, DType::e4m3, gpu, {6144, 4096}}},
+                       .out = {nullptr, DType::bf16, gpu, {2, 6144}},
+                       .input_scaling = scaling == Scaling::row ? InputScaling::row : InputScaling::group,
+                       .norm = RmsNorm{{nullptr, norm_weight, gpu, {4096}}}};
+    const layers::Chain chain = layers::chain_of(layer);
+    const Problem problem = describe(std::get<Matmul>(chain.steps()[1].operation));
+    const Config config = choose(problem, kH100).config;
+    const auto& kernel = *std::ranges::find(kernel_table(), config.kernel, &Kernel::name);
+    return kernel->absorbs(describe(std::get<Quantize>(chain.steps()[0].operation)), problem, config);
+  };
+  EXPECT_TRUE(absorbs(DType::bf16, DType::bf16, Scaling::row));
+  EXPECT_TRUE(absorbs(DType::fp16, DType::fp16, Scaling::group));
+  EXPECT_FALSE(absorbs(DType::fp32, DType::fp32, Scaling::row));
+  EXPECT_FALSE(absorbs(DType::bf16, DType::fp32, Scaling::row));
+}
+
+TEST(Planner, WalksNoLongWeightInTilesOfSixteenRows) {
+  Problem problem = problem_of(1, 14336, 4096);
+  problem.activation = {.curve = Curve::swish, .gated = true};
+  EXPECT_GE(choose(problem, kH100).config.tile_n, 32);
 }
 
 TEST(Planner, CountsTheOutputsWork) {

@@ -49,7 +49,7 @@ inline GateClamp fields(const GateClamp& from) {
 inline Matmul fields(const Matmul& from) {
   const auto& [a, b, scale_a, scale_b, bias, out, activation, up, addend, out_scale, amax, out_group_scales, accumulate,
                constant_b, backend, out_before_bias, round_before_bias, overlap, prefetch, offsets, batch_invariant,
-               max_sms, clamp] = from;
+               max_sms, clamp, chained] = from;
   return {.a = is<View>(a),
           .b = is<View>(b),
           .scale_a = is<Scale>(scale_a),
@@ -72,7 +72,8 @@ inline Matmul fields(const Matmul& from) {
           .offsets = is<optional<View>>(offsets),
           .batch_invariant = is<bool>(batch_invariant),
           .max_sms = is<int>(max_sms),
-          .clamp = is<GateClamp>(clamp)};
+          .clamp = is<GateClamp>(clamp),
+          .chained = is<bool>(chained)};
 }
 
 inline RmsNorm fields(const RmsNorm& from) {

@@ -55,8 +55,11 @@ def test_linear_has_the_bits_of_quantize_and_scaled_mm(device, dtype, scaling):
 
         def check(m):
             x = awkward_tokens(m, k, x_type, device)
-            fused = gemm8.linear(x, w, input_scaling=how.get("scaling", "auto"), input_scale=static, **options)
-            assert_same_bits(fused, gemm8.scaled_mm(gemm8.quantize(x, dtype=dtype, **how), w.mT, **options))
+            quantized, inputs = gemm8.quantize(x, dtype=dtype, **how), {"input_scaling": how.get("scaling", "auto")}
+            # A residual changes the plan.
+            for residual in (None, normal((m, n // 2 if activation in GATED else n), BF16, device)):
+                fused = gemm8.linear(x, w, input_scale=static, residual=residual, **inputs, **options)
+                assert_same_bits(fused, gemm8.scaled_mm(quantized, w.mT, addend=residual, **options))
 
         check_each(range(1, 18), check)
 
@@ -67,7 +70,7 @@ def test_a_restriction_reaches_the_streaming_kernel(gpu, planned_and_streamed):
     """Without this, the tests that ask for that kernel could pass on another."""
     if planned_and_streamed != "stream":
         pytest.skip("the planner is free")
-    for m in range(1, 17):
+    for m in range(1, 9):
         assert gemm8.explain(weight(m, 1040, gpu), weight(139, 1040, gpu).mT).startswith("stream")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import gemm8
 from support import streams
-from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, EIGHT_BIT, FP16, FP32, INT8, OPERAND_PAIRS, name_of
+from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
 from support.tensors import LAYOUTS, POISON, memory_of
 from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, family_or_all, path, runs, variant
@@ -188,10 +188,11 @@ def test_outputs_that_pass_through_outboxes(gpu, request, family, output, max_sm
 
 
 # `stream` takes few tokens and a K that is a multiple of 4. On 4 SMs, each block has several tiles of all but the last.
-STREAMED_SHAPES = (Case(1, 1103, 2100), Case(3, 523, 1156), Case(8, 777, 272), Case(13, 650, 1040), Case(16, 7, 36))
+STREAMED_SHAPES = (Case(1, 1103, 2100), Case(3, 523, 1156), Case(8, 777, 272), Case(2, 650, 1040), Case(6, 7, 36))
+STREAMED_TYPES = [(a, b) for b in (E4M3, INT8) for a in (b, BF16, FP16)]
 
 
-@pytest.mark.parametrize("types", [pair for pair in OPERAND_PAIRS if pair[1] in EIGHT_BIT], ids=name_of)
+@pytest.mark.parametrize("types", STREAMED_TYPES, ids=name_of)
 @every_scaling
 @one_and_many_tiles
 def test_streamed_shapes(gpu, request, types, scalings, max_sms):

@@ -64,6 +64,10 @@ def test_few_tokens_are_skinny_and_many_are_wide(hopper):
     assert kernel_of(explain(Case(4096, 4096, 4096), hopper), hopper).startswith("wide")
 
 
+def test_a_residual_marks_a_chain_and_one_token_then_streams(hopper):
+    assert kernel_of(explain(Case(1, 4096, 4096, addend=BF16), hopper), hopper) == "stream"
+
+
 def test_tokens_just_past_a_multiple_of_128_are_turned(hopper):
     assert kernel_of(explain(Case(520, 4096, 8192, out_type=BF16), hopper), hopper).startswith("turned")
 

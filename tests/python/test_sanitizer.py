@@ -70,7 +70,7 @@ def test_streamed_products(device, kernel_prefix, types):
     cases = [
         replace(bare_case(m, types=types, scalings=scalings, addend=BF16, activation=activation), k=k)
         for m, k, scalings, activation in zip(
-            (1, 3, 8, 13), (1044, 272, 132, 528), SCALING_PAIRS * 2, (None, "swiglu") * 2, strict=False
+            (1, 3, 8, 2), (1044, 272, 132, 528), SCALING_PAIRS * 2, (None, "swiglu") * 2, strict=False
         )
     ]
     with gemm8.configure(max_sms=2):
@@ -145,7 +145,7 @@ def test_layers_with_few_tokens(device, norm):
         base,
         replace(base, tokens=(3,), k=264, scaling="block", activation="swiglu", pair=True, norm_weight=FP32),
         replace(base, tokens=(8,), k=144, weight_type=INT8, input_scaling="tensor", x_type=FP16),
-        replace(base, tokens=(13,), k=272, input_scaling=None),
+        replace(base, tokens=(5,), k=272, input_scaling=None),
     ]
     with gemm8.configure(max_sms=2):
         check_layers(cases, device)

@@ -44,8 +44,11 @@ struct Proposer {
     if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
     config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
-    if (is_legal(variant, problem, config))
-      found.push_back({config, estimate_microseconds(variant, problem, device, config)});
+    if (!is_legal(variant, problem, config)) return;
+    // Only `skinny` reads ahead, and leaves room for the next kernel to do so. A product timed alone does not show it.
+    constexpr double kGapMicroseconds = 3;
+    const double gap = decodes_in_a_chain(problem) && !variant.skinny() ? kGapMicroseconds : 0;
+    found.push_back({config, estimate_microseconds(variant, problem, device, config) + gap});
   }
 
   void offer_tiled() const {
@@ -84,6 +87,9 @@ struct Proposer {
       if (problem.out_group_scales.present && !problem.batch_invariant &&
           std::has_single_bit(static_cast<unsigned>(rows)))
         offer({.kernel = name, .tile_n = rows, .share = Share::scales}, variant.resident_blocks());
+      // A step takes as long with few rows as with many. A long walk over such steps falls behind memory as soon as the
+      // next kernel's blocks share the multiprocessor.
+      if (rows < kWgmmaRows / 2 && tiles > 3L * device.multiprocessors) continue;
       if (std::exchange(last_tiles, tiles) == tiles) continue;
       for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)
         offer(config, each);

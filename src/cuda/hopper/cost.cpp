@@ -73,8 +73,12 @@ struct Launch {
       return std::max(operand.row_stride, operand.col_stride) * size_of(operand.dtype) % 32 != 0 &&
              operand.row_stride != 0;
     };
-    return model.straddling_row *
-           ((straddles(problem.a) ? token_rows : 0) + (straddles(problem.weights[0].b) ? config.tile_n : 0));
+    // A block that shares an operand by multicast asks for only its part of the rows.
+    const auto own_share = [&](int sharers) {
+      return variant.skinny() ? 1 : std::pow(sharers, -model.straddling_shared);
+    };
+    return model.straddling_row * ((straddles(problem.a) ? token_rows * own_share(items.across) : 0) +
+                                   (straddles(problem.weights[0].b) ? config.tile_n * own_share(items.down) : 0));
   }
 
   /// L2's work for a step of a row, which is more where the rows' pitch makes it straddle two cache lines.
@@ -145,10 +149,17 @@ struct Launch {
                            (tiles > 1 ? model.later_waves_l2_cost : 1) *
                            (config.splits > 1 && !splits_last_wave ? model.split_l2_cost : 1) *
                            (1 + model.readers_cost * std::log2(std::clamp(items.along_m, 1, 8)));
-    const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2;
+    // A long product runs at the power limit, where each row from L2 costs some of the clock.
+    const double rows_moved =
+        variant.tile_n * lines_of(problem.weights[0].b) / items.down + token_rows * lines_of(problem.a) / items.across;
+    const double heat = (tiles > 1 ? model.power_per_row : model.one_wave_power_per_row) * rows_moved * busy;
+    const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2 + heat;
     const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
                                            : model.turned_tile + model.turned_tile_per_column * width);
-    const double finish = finishing() * width * (variant.wide() ? 1 : model.turned_finish_cost);
+    const double finish = finishing() * width *
+                          (variant.wide()            ? 1
+                           : variant.row_parts() > 1 ? model.two_part_finish_cost
+                                                     : model.turned_finish_cost);
     // In a last wave that is not full, the blocks that are left run faster.
     const double idle = tiles - all_tiles / config.blocks;
     const double waves = splits_last_wave ? tiles - model.split_wave_gain - model.last_wave_gain * (idle - 0.5)

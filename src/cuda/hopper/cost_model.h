@@ -11,6 +11,7 @@ struct CostModel {
   double l2_mb_per_us = 7.8;
   double l2_weight_cost = 0.717;  // beside a token's
   double straddling_row = 0.00164;
+  double straddling_shared = 0.7;  // the power of the number of sharers by which it falls
 
   // Multiplying a step. A column is 128 of the tile's sums.
   double wide_step = 0.0808;  // the least that it takes
@@ -27,7 +28,9 @@ struct CostModel {
   double lone_step = 0.0831;          // `turned` with one warpgroup
   double lone_step_per_token = 0.000177;
   double lone_scaling_per_token = 0.00105;
-  double power_slowdown = 0.19;  // with every multiprocessor busy, the clock falls
+  double power_slowdown = 0.19;    // with every multiprocessor busy, the clock falls
+  double power_per_row = 0.00015;  // that a step takes from L2
+  double one_wave_power_per_row = 0.00002;
 
   // Loading a step of `wide` or `turned`.
   double tiled_load_per_row = 0.000141;
@@ -77,6 +80,7 @@ struct CostModel {
   double finish_fp8 = 0.00225;
   double finish_fp32 = 0.000559;
   double turned_finish_cost = 0.516;  // beside `wide`'s
+  double two_part_finish_cost = 0.8;  // for `turned` with 256 rows
   double last_finish_cost = 0.592;    // for a block's last tile, beside the others'
   double skinny_finish_cost = 134;
 

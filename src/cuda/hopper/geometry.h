@@ -14,6 +14,11 @@ constexpr int kMaxClusters = 65535, kMaxStages = 32;
 // Enough loads in flight to cover memory's latency. More only make the first stage queue behind later ones.
 constexpr int kBytesInFlight = 9 << 20;
 
+/// Whether the time that counts is that of a chain of products, each of which mostly waits for its weights.
+inline bool decodes_in_a_chain(const Problem& problem) {
+  return problem.chained && problem.batch.rank == 0 && problem.m <= 32;
+}
+
 /// Of the whole grid, counting once those that several blocks read.
 inline int weight_bytes_in_step(const Config& config) {
   return std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;

@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 
-#include "core/text.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/runtime.h"
+#include "cuda/tensor_map.h"
 
 namespace gemm8::detail::hopper {
 namespace {
@@ -18,30 +18,19 @@ struct Extent {
 };
 
 void encode_map(Params& params, MapIndex map, const Matrix& matrix, Extent whole, Extent box) {
-  static const auto encode =
-      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(cuda::driver_function("cuTensorMapEncodeTiled"));
   const Batch& batch = params.problem.batch;
   const BatchAxis entries(matrix, batch);
   for (int axis = 0; axis < batch.rank && entries.stride != 0; ++axis)
     params.batch_steps[map][axis] = static_cast<int>(matrix.batch_strides[axis] / entries.stride);
 
-  const cuuint64_t size = size_of(matrix.dtype);
-  const cuuint64_t pitch = whole.rows > 1 ? matrix.row_stride * size : round_up(whole.cols * size, 16);
-  const cuuint64_t sizes[]{cuuint64_t(whole.cols), cuuint64_t(whole.rows),
-                           cuuint64_t(whole.strips ? whole.strips : entries.last + 1)};
-  const cuuint64_t strides[]{pitch, whole.strips          ? whole.cols * size
-                                    : entries.stride != 0 ? entries.stride * size
-                                                          : pitch};
-  const cuuint32_t box_sizes[]{cuuint32_t(box.cols), cuuint32_t(box.rows), cuuint32_t(std::max(box.strips, 1))},
-      unit_steps[]{1, 1, 1};
-  const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                               : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const CUtensorMapSwizzle swizzle = box.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-  const CUresult status = encode(&params.maps[map], type, 3, matrix.data, sizes, strides, box_sizes, unit_steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
+  const std::int64_t size = size_of(matrix.dtype);
+  const std::int64_t pitch = whole.rows > 1 ? matrix.row_stride * size : round_up(whole.cols * size, 16);
+  const std::int64_t third_pitch = whole.strips          ? whole.cols * size
+                                   : entries.stride != 0 ? entries.stride * size
+                                                         : pitch;
+  params.maps[map] = cuda::tensor_map(
+      matrix.data, size_of(matrix.dtype), {whole.cols, whole.rows, whole.strips ? whole.strips : entries.last + 1},
+      {pitch, third_pitch}, {box.cols, box.rows, std::max(box.strips, 1)}, box.swizzled);
 }
 
 /// Gives each rank its box, for an operand that several blocks load in `pieces`. Ranks that differ only in `bits` share
@@ -120,12 +109,20 @@ int steps_in(const Params& params, float share) {
   return static_cast<int>(share * static_cast<float>(params.schedule.steps_each));
 }
 
-void describe_release(Params& params) {
+void describe_release(Params& params, const Config& config) {
   const Problem& problem = params.problem;
   // Under a limit on the SMs, the next kernel would settle on those that were left free.
   const float overlap = problem.limits_blocks() ? -1 : problem.overlap;
   params.first_loads.releases_at_once = overlap == 0;
   params.release_step = overlap > 0 ? std::min(steps_in(params, overlap), params.schedule.steps_each - 1) : -1;
+  if (overlap != 0 || !decodes_in_a_chain(problem)) return;
+  // A kernel that starts early fills its ring while this one still needs all of memory's rate, and has nothing left to
+  // ask for in the gap between the two. So it starts about when this one's last loads are on their way.
+  constexpr int kBytesLeft = 8 << 20;
+  const int step = params.schedule.steps_each - kBytesLeft / weight_bytes_in_step(config);
+  if (step <= 0 && params.schedule.entries <= params.schedule.clusters) return;
+  params.first_loads.releases_at_once = false;
+  params.release_step = std::clamp(step, 0, params.schedule.steps_each - 1);
 }
 
 FirstBox first_box(const Params& params, bool weights, int index, int rank) {
@@ -151,6 +148,20 @@ FirstBox first_box(const Params& params, bool weights, int index, int rank) {
           .last_tile_row = weights ? INT32_MAX : params.last_tile_row};
 }
 
+/// See `read_ahead`.
+void describe_reading_ahead(Params& params, const Config& config) {
+  constexpr int kBytesAtFirst = 6 << 20, kBytesInL2 = 8 << 20;
+  constexpr int kBytesIn16Ns = 70'000;  // somewhat above memory's rate, since a sleep lasts longer than it is asked to
+  FirstLoads& first_loads = params.first_loads;
+  const int bytes = weight_bytes_in_step(config);
+  const auto at_most_255 = [](int count) { return static_cast<std::uint8_t>(std::min(count, 255)); };
+  first_loads.stages =
+      std::clamp((kBytesAtFirst + bytes / 2) / bytes, 1, std::min(params.shared.stages, params.schedule.steps_each));
+  first_loads.prefetch_steps = std::min(first_loads.prefetch_steps, first_loads.stages);
+  first_loads.early_steps = at_most_255(params.shared.stages + kBytesInL2 / bytes);
+  first_loads.pause_16ns = at_most_255(bytes / kBytesIn16Ns);
+}
+
 void describe_first_loads(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
   FirstLoads& first_loads = params.first_loads;
@@ -170,6 +181,7 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
                            : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
   first_loads.paces = first_loads.stages < most;
   first_loads.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch);
+  if (variant.skinny() && problem.constant_b && decodes_in_a_chain(problem)) describe_reading_ahead(params, config);
   for (int rank = 0; rank < kMulticastRanks; ++rank)
     for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
 }
@@ -235,14 +247,6 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
 
 }  // namespace
 
-void prepare(const Entry& entry) {
-  cuda::check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytesLimit),
-              "loading a kernel");
-  cuda::check(cudaFuncSetAttribute(entry.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                   cudaSharedmemCarveoutMaxShared),
-              "loading a kernel");
-}
-
 void launch(const Entry& entry, const Problem& problem, const Config& config, const Context& context) {
   const Variant& variant = entry.variant;
   Params params{};
@@ -252,7 +256,7 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.weight_rows = config.tile_n;
   params.fills_step_scales = !problem.scale_a.present || !problem.weights[0].scale.present ||
                              (problem.gated() && !problem.weights[1].scale.present);
-  describe_release(params);
+  describe_release(params, config);
   describe_tokens(params, variant);
   describe_weights(params, variant, config);
   describe_first_loads(params, variant, config);

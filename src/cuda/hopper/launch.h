@@ -5,8 +5,6 @@
 
 namespace gemm8::detail::hopper {
 
-/// Allows the kernel its shared memory on the current device.
-void prepare(const Entry& entry);
 void launch(const Entry& entry, const Problem& problem, const Config& config, const Context& context);
 
 }  // namespace gemm8::detail::hopper

@@ -65,6 +65,33 @@ struct Feed {
   }
 };
 
+/// Until the previous kernel has ended and the first stage is whole, promised weights keep memory busy: first they fill
+/// the ring, and then they go to L2. They are asked for no faster than memory delivers them. A burst would fill L2's
+/// queues, and the few loads that the kernels ahead are waiting for would stand behind it.
+template <class V>
+__device__ __forceinline__ void read_ahead(const Block& block, const Feed<V>& feed, Ring& ring, int& k, int end_k) {
+  const FirstLoads& first_loads = block.params.first_loads;
+#pragma unroll 1
+  for (int step = block.first_stages, ahead = k; step < first_loads.early_steps && ahead < end_k;
+       ++step, ahead += V::variant().step_k()) {
+    __nanosleep(16 * first_loads.pause_16ns);
+    if (ptx::has_completed(ring.full(0), 0)) return;
+    const bool has_room = step < block.params.shared.stages;
+    const auto request = [&](const PlacedBox& box) {
+      if (has_room)
+        ptx::load_box(block.stage(step) + box.offset, box.map, box.at(ahead), ring.full(), feed.policy);
+      else
+        ptx::prefetch_box(box.map, box.at(ahead));
+    };
+    if (ptx::elect_one()) {
+      if (has_room) ptx::arrive_expecting(ring.full(), feed.bytes);
+      request(feed.first);
+      if (feed.both) request(feed.second);
+    }
+    if (has_room) k += V::variant().step_k(), ring.advance();
+  }
+}
+
 /// One warp streams the weights, and another the tokens. A narrow tile's step lasts only some 200 cycles, so the loop
 /// is kept free of choices, and the whole warp runs it, which keeps it in the uniform registers that TMA reads.
 template <class V, bool Weights>
@@ -84,6 +111,8 @@ __device__ __forceinline__ void load_operand(const Block& block) {
         ptx::wait_for_previous_kernel();
         // If all blocks filled their rings at once, a late block's first load would wait at the end of a long queue.
         if (params.first_loads.paces && block.first_stages > 0) block.stage_ring().wait_until_full();
+      } else if constexpr (Weights && V::variant().skinny()) {
+        read_ahead(block, feed, ring, k, end_k);
       }
     }
     const bool releases = !Weights && params.release_step >= 0 && item.last;

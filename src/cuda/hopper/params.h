@@ -125,6 +125,9 @@ struct FirstLoads {
   int prefetch_steps;              // of weights, that go to L2 while the previous kernel ends
   bool paces;                      // whether the producers hold back the other stages until the first has arrived
   bool releases_at_once;           // whether the next kernel may start as soon as this one has
+  // For `read_ahead`: the step at which it stops, and what memory takes to deliver one to the whole grid.
+  std::uint8_t early_steps;
+  std::uint8_t pause_16ns;
 };
 
 /// The tensors that only the epilogue and the scales' producer touch. A pair is the gate's and the up projection's.

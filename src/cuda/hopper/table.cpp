@@ -1,12 +1,12 @@
 #include "cuda/hopper/table.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "core/text.h"
 #include "cuda/hopper/candidates.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/hopper/launch.h"
+#include "cuda/tensor_map.h"
 
 namespace gemm8::detail::hopper {
 namespace {
@@ -81,12 +81,7 @@ class HopperKernel final : public Kernel {
   }
 
   void launch(const Problem& problem, const Config& config, const Context& context) const override {
-    const int index = problem.device.index();
-    const std::uint64_t device_bit = index < 64 ? std::uint64_t{1} << index : 0;
-    if (!(prepared_.load(std::memory_order_acquire) & device_bit)) {
-      prepare(entry_);
-      prepared_ |= device_bit;
-    }
+    shared_memory_.allow(entry_.function, problem.device);
     hopper::launch(entry_, problem, config, context);
   }
 
@@ -121,7 +116,7 @@ class HopperKernel final : public Kernel {
   }
 
   Entry entry_;
-  mutable std::atomic<std::uint64_t> prepared_{0};  // a bit for each device
+  mutable cuda::SharedMemoryLimit shared_memory_;
 };
 
 }  // namespace

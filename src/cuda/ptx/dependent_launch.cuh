@@ -23,6 +23,12 @@ __device__ __forceinline__ void settle(Types*... addresses) {
   ([&] { asm volatile("" ::"l"(addresses)); }(), ...);
 }
 
+/// The same for offsets and shared addresses.
+template <class... Words>
+__device__ __forceinline__ void settle_words(Words&... words) {
+  ([&] { asm volatile("" : "+r"(words)); }(), ...);
+}
+
 /// Safe before the wait, since L2 is coherent.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

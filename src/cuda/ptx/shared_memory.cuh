@@ -55,6 +55,16 @@ __device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
       : "memory");
 }
 
+/// Whether `wait` would return at once. The whole warp calls it, and gets one answer.
+__device__ __forceinline__ bool has_completed(SharedAddress barrier, int parity) {
+  std::uint32_t done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return __all_sync(~0U, done);
+}
+
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

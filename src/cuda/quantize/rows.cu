@@ -104,12 +104,6 @@ class UsualSpan {
   Span span_;
 };
 
-__device__ float warp_sum(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
-  return value;
-}
-
 /// Reduces two values over the block, each with its own function of a warp. Each call in a kernel has its own `Turn`,
 /// and so its own shared memory: a fast warp may reach the next before a slow one has read this.
 template <int Turn, class First, class Second>

@@ -23,6 +23,14 @@ __device__ __forceinline__ float amax_of(const Run& values) {
   return top;
 }
 
+/// Over each `Lanes` neighbouring lanes.
+template <int Lanes = 32>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
 /// Across the half warp that holds a group. The whole warp calls it.
 __device__ __forceinline__ float group_max(float magnitude) {
 #pragma unroll

@@ -1,0 +1,41 @@
+// Loads from global memory that a thread does not wait for, and a barrier at which only some threads wait.
+#pragma once
+
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace gemm8::detail::ptx {
+
+/// Writes `Bytes`, of which the first `count` are read and the rest are zeros. Both addresses are aligned to `Bytes`.
+template <int Bytes>
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, int count) {
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(count)
+                 : "memory");
+}
+
+/// Waits for this thread's own copies.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Four bytes, or two. Given a branch, the compiler takes two registers, or selects and so waits for the load.
+__device__ __forceinline__ std::uint32_t load_word_or_half(const void* from, bool word) {
+  std::uint32_t bits;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; @!p ld.global.u16 %0, [%1];}"
+               : "=r"(bits)
+               : "l"(from), "r"(static_cast<unsigned>(word))
+               : "memory");
+  return bits;
+}
+
+/// Some of `Threads` threads signal, without waiting, and the others wait for all of them.
+template <int Threads>
+__device__ __forceinline__ void signal() {
+  asm volatile("bar.arrive 2, %0;" ::"n"(Threads) : "memory");
+}
+template <int Threads>
+__device__ __forceinline__ void wait_for_signal() {
+  asm volatile("bar.sync 2, %0;" ::"n"(Threads) : "memory");
+}
+
+}  // namespace gemm8::detail::ptx

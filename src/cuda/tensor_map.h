@@ -1,0 +1,27 @@
+// What a launch needs before it can use Hopper's tensor memory accelerator and all of its shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "gemm8/view.h"
+
+namespace gemm8::detail::cuda {
+
+/// A map with three axes, the contiguous one first. Sizes count elements, and the pitches of the other two axes bytes.
+CUtensorMap tensor_map(void* data, int element_bytes, std::array<std::int64_t, 3> sizes,
+                       std::array<std::int64_t, 2> pitches, std::array<int, 3> box, bool swizzled);
+
+/// Raises one function's limit on shared memory to the most that Hopper allows, once for each device.
+class SharedMemoryLimit {
+ public:
+  void allow(const void* function, Device device);
+
+ private:
+  std::atomic<std::uint64_t> raised_{0};  // a bit for each device
+};
+
+}  // namespace gemm8::detail::cuda
