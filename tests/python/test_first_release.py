@@ -15,12 +15,20 @@ from support.formats import BF16
 transformers = tiny.transformers
 
 STORED = Path(__file__).parent / "fixtures" / "models-v1"
+MIXTURES = ("qwen3-moe", "qwen2-moe", "hunyuan", "mixtral")
 
 
 @torch.no_grad()
 def assert_computes(model, logits):
     """Another CPU may round its 16-bit sums differently."""
     assert tiny.distance(model(torch.arange(1, 9)[None]).logits, logits) < 0.02
+
+
+def run_norms_apart(model):
+    """As the first release did with static scales or experts. It rounded their results to 16 bits before 8."""
+    for name, module in model.named_modules():
+        if name.endswith("_layernorm"):
+            module.register_forward_hook(lambda _, args, out: out)
 
 
 @pytest.mark.skipif(
@@ -32,11 +40,8 @@ def test_a_pickled_model_runs_fused_and_saves(tmp_path, name):
     saved = torch.load(STORED / "pickles.pt", weights_only=False)[name]
     model = saved["model"]
     if name == "static":
-        # The first release ran these norms apart, and so rounded them to 16 bits before 8. A hook brings that back.
         tiny.assert_matches_twin(model)
-        for layer in model.model.layers:
-            for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-                norm.register_forward_hook(lambda _, args, out: out)
+        run_norms_apart(model)
     assert_computes(model, saved["logits"])
     with tiny.GemmCalls() as calls:
         assert_computes(model, saved["logits"])
@@ -74,6 +79,8 @@ def test_a_state_dict_loads_though_convert_now_picks_other_layers(name, changed)
     assert state.keys() == saved["state"].keys()
     for key, tensor in saved["state"].items():
         assert_same_bits(state[key], tensor)
+    if name in MIXTURES:
+        run_norms_apart(model)
     assert_computes(model, saved["logits"])
 
 
@@ -85,4 +92,6 @@ def test_a_checkpoint_keeps_its_choice_of_layers(name):
     stored = load_file(STORED / name / "model.safetensors").values(), model.state_dict().values()
     in_the_file, in_the_model = (sum(x.numel() for x in each if x.element_size() == 1) for each in stored)
     assert in_the_model == in_the_file
+    if name in MIXTURES:
+        run_norms_apart(model)
     assert_computes(model, torch.load(STORED / "checkpoint-logits.pt")[name])

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import architectures
 import gemm8
 import tiny_models as tiny
 from support import streams
@@ -31,7 +32,7 @@ def converted(family, device, name="row", **changes):
 def test_matches_its_float64_twin(device, family, options):
     model = converted(family, device, options)
     tiny.assert_matches_twin(model)
-    assert family == "GPT2" or tiny.calls(model) == 2 * FUSED_LAYER
+    assert tiny.calls(model) == 2 * FUSED_LAYER
 
 
 @pytest.mark.parametrize("dtype", [FP16, FP32])
@@ -53,15 +54,15 @@ def test_stays_close_to_the_original_and_keeps_its_names(device, family):
     assert list(report.skipped) == ["lm_head"]
     assert set(model.state_dict()) == names | {f"{name}.weight_scale" for name in report.converted}
     assert tiny.distance(tiny.logits(model), wanted) < 0.06
-    assert len(report.fused) == (2 if family == "GPT2" else 6)
-    assert tiny.calls(model) == 2 * (["module_linear"] * 2 + ["module_mlp"] if family == "GPT2" else FUSED_LAYER)
+    assert len(report.fused) == (4 if family == "GPT2" else 6)
+    assert tiny.calls(model) == 2 * FUSED_LAYER
 
 
 def test_ragged_blocks_share_an_input_but_no_weight(device):
     model = converted("Llama", device, "block", num_key_value_heads=1, attention_bias=True)
     assert tiny.calls(model)[:5] == ["rms_norm_quantize", *["module_linear"] * 4]
     tiny.assert_matches_twin(model)
-    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: None)
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda _, args, out: out)
     assert tiny.calls(model)[:5] == ["quantize", *["module_linear"] * 4]
     tiny.assert_matches_twin(model)
 
@@ -227,6 +228,20 @@ def test_compiles_whole_and_a_cuda_graph_would_copy_no_weight(device, family):
 
 
 @torch.no_grad()
+def test_recording_hidden_states_leaves_a_model_fused(device):
+    model = tiny.converted("Llama", device)
+    with tiny.GemmCalls() as calls:
+        model(tiny.ids(model), output_hidden_states=True)
+    assert calls.names == tiny.calls(model) == 2 * FUSED_LAYER
+    torch.compiler.reset()
+    assert_same_bits(
+        torch.compile(model.forward, fullgraph=True, backend="eager")(tiny.ids(model)).logits, tiny.logits(model)
+    )
+    model.set_attn_implementation("eager")
+    assert len(model(tiny.ids(model), output_attentions=True).attentions) == 2
+
+
+@torch.no_grad()
 def test_a_decoder_layer_runs_in_a_cuda_graph(device):
     model = tiny.converted("Qwen2", device)
     x, layer = torch.randn(1, 5, 256, device=device, dtype=BF16), model.model.layers[0]
@@ -234,6 +249,15 @@ def test_a_decoder_layer_runs_in_a_cuda_graph(device):
     wanted = layer(x, position_embeddings=rotation)
     streams.synchronize(device)
     assert_same_bits(streams.captured(lambda: layer(x, position_embeddings=rotation), device)(), wanted)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "phi3", "gpt_neox", "siglip_vision_model", "whisper"])
+def test_other_architectures_have_three_calls_for_a_layer(name):
+    model, inputs = architectures.build(name)
+    tiny.convert(model)
+    with tiny.GemmCalls() as calls:
+        architectures.result(model, inputs)
+    assert calls.names[:6] == 2 * FUSED_LAYER
 
 
 def test_a_parent_that_casts_to_the_weights_type(device):

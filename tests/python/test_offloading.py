@@ -31,6 +31,7 @@ def test_weights_leave_the_device_and_the_logits_stay(device, tmp_path, family, 
     plain = tiny.small(family).to(device)
     model = gemm8.convert(copy.deepcopy(plain), "group", report=None, **static(plain))
     wanted = tiny.logits(gemm8.convert(plain, "group", fuse=False, report=None, **static(plain)))
+    fused, calls = tiny.logits(model), tiny.calls(model)
     joined = weakref.ref(model.model.layers[0].self_attn.q_proj.weight_data.untyped_storage())
     if way == "disk":
         accelerate.disk_offload(model, tmp_path, device)
@@ -42,7 +43,8 @@ def test_weights_leave_the_device_and_the_logits_stay(device, tmp_path, family, 
             assert_same_bits(model(tiny.ids(plain)).logits, wanted)
     assert joined() is None or (device.type == "cpu" and way != "disk")  # There, the offloaded copy is the same memory.
     accelerate.hooks.remove_hook_from_submodules(model)
-    assert_same_bits(tiny.logits(model), wanted)
+    assert tiny.calls(model) == calls
+    assert_same_bits(tiny.logits(model), fused)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

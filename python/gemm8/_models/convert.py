@@ -12,7 +12,7 @@ from gemm8._models.choice import choose
 from gemm8._models.options import Options, Samples
 from gemm8._models.other_choice import follow_states
 from gemm8._models.replace import leave_training, quantize_in_place
-from gemm8._models.report import Report
+from gemm8._models.report import SMALL_WIDTH, Report
 from gemm8._models.samples import calibrate
 from gemm8._modules import offload, roles
 from gemm8._modules.frozen import Frozen
@@ -52,7 +52,7 @@ def convert(
         skip: Layers to leave alone: shell patterns for their full names, such as "*.down_proj", or a function of the
             name and the layer.
         head: Also converts task heads, and a transformers model's output embedding, which it unties.
-        fuse: Fuses the blocks of Llama, Mistral, Qwen and GPT-2.
+        fuse: Reads each block's `forward`, and moves its norms, activations and residual sums into the products.
         report: Gets a printable report, whose `converted` and `skipped` say how and why, by layer name.
         margin: Multiplies each static scale, to leave room for larger inputs than the samples'.
     """
@@ -100,9 +100,17 @@ def finish(model: Module, options: Options, converted: Mapping[str, Any], skippe
         make_savable(pretrained)
     follow_states(model, options)
     # accelerate hooks every part of a model that it spreads over devices, and a block with hooks is never fused.
-    fused = fusion.fuse(model) if options.fuse and offload.HOOK not in vars(model) else []
+    fused = fusion.fuse(model) if options.fuse and offload.HOOK not in vars(model) else {}
     if options.report is not None:
-        options.report(Report({name: layer._description() for name, layer in converted.items()}, skipped, fused))
+        descriptions = {name: layer._description() for name, layer in converted.items()}
+        options.report(Report(descriptions, skipped, list(fused), fused, _are_small(converted)))
+
+
+def _are_small(converted: Mapping[str, Any]) -> bool:
+    """Whether most of the weights are in small layers."""
+    weights = [each.weight_data for layer in converted.values() for each in layer.modules() if isinstance(each, Frozen)]
+    small = [weight for weight in weights if weight.dim() == 2 and min(weight.shape) < SMALL_WIDTH]
+    return 2 * sum(weight.numel() for weight in small) > sum(weight.numel() for weight in weights)
 
 
 def _holds_quantized(module: Module) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gemm8._models.classes import path
+
+def path(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def is_conv1d(module: Module) -> bool:

@@ -60,7 +60,7 @@ class Frozen(torch.nn.Module):
         if self.input_scaling is None:
             return (x.bfloat16() if x.dtype == torch.float32 else x), None
         if not (shared or self._shapes_input_scales):
-            return x, self.input_scale
+            return x, self._buffers["input_scale"]
         dtype = torch.int8 if self.weight_data.dtype == torch.int8 else torch.float8_e4m3fn
         options = {"scale": self.input_scale, "power_of_two": self.power_of_two, "amax_limit": self.amax_limit}
         quantized = quantize(x, self.input_scaling, dtype, **options)  # type: ignore[arg-type]
@@ -95,6 +95,8 @@ class Frozen(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = standalone(destination.pop(f"{prefix}weight_data"))
         destination[f"{prefix}weight_scale"] = standalone(destination[f"{prefix}weight_scale"].contiguous())
+        if destination.get(f"{prefix}bias") is not None and not keep_vars:
+            destination[f"{prefix}bias"] = standalone(destination[f"{prefix}bias"])
 
     def _load_from_state_dict(
         self,

@@ -10,7 +10,6 @@ from torch.compiler import is_compiling
 from gemm8._error import Error
 from gemm8._modules import offload, promise, scheme
 from gemm8._modules.frozen import Frozen
-from gemm8._modules.projections import Projections
 from gemm8._modules.real_weight import READ_ONLY, RealWeight
 from gemm8._ops.layers import InputScaling
 from gemm8._ops.operands import default_dtype
@@ -79,35 +78,39 @@ class Linear(Frozen, torch.nn.Linear):
         super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Projections):
-            return input.of(self)
-        return self._multiply(input, self.bias)
+        return self._multiply(input, self._current_bias())
+
+    def _current_bias(self) -> Tensor | None:
+        """`self.bias`, without the slow lookup. Pruning and DataParallel turn it into a plain attribute."""
+        parameters = self._parameters
+        return parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+
+    def _tensors(self) -> tuple[Any, ...]:
+        """As the operators take a weight that has no partner."""
+        stored = self._buffers
+        return stored["weight_data"], stored["weight_scale"], None, None, self._current_bias(), None
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if not isinstance(x, Tensor) or x.dtype not in scheme.WIDE_DTYPES:
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise Error(f"gemm8.nn.Linear: the input has type {found}. Use a bfloat16, float16 or float32 tensor.")
+        check_input(x)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             out: Tensor = _WithGradient.apply(x, bias, self)  # type: ignore[no-untyped-call]
             return out
-        return self._product(*self._operand(x), self.weight_data, self.weight_scale, bias, default_dtype(x))
+        return self._product(x, bias)
 
-    def _product(
-        self,
-        x: Tensor,
-        x_scale: Tensor | None,
-        data: Tensor,
-        scale: Tensor,
-        bias: Tensor | None,
-        out_dtype: torch.dtype,
-    ) -> Tensor:
-        out: Tensor = promise.LINEAR.call(
-            x, x_scale, data, scale, None, None, bias, None, self.input_scaling, None, None, out_dtype, None
-        )
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        stored, dtype = self._buffers, default_dtype(x)
+        weight = (stored["weight_data"], stored["weight_scale"], None, None, bias, None)
+        out: Tensor = promise.LINEAR.call(*self._operand(x), *weight, self.input_scaling, None, None, dtype, None)
         return out
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._description()}"
+
+
+def check_input(x: object) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in scheme.WIDE_DTYPES:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise Error(f"gemm8.nn.Linear: the input has type {found}. Use a bfloat16, float16 or float32 tensor.")
 
 
 class _WithGradient(torch.autograd.Function):
@@ -116,7 +119,7 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
         ctx.save_for_backward(layer.weight_data, layer.weight_scale)
-        return layer._product(*layer._operand(x), layer.weight_data, layer.weight_scale, bias, default_dtype(x))
+        return layer._product(x, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

@@ -1,0 +1,58 @@
+"""Which of a model's modules become fused blocks."""
+
+import abc
+
+from torch.nn import Module
+
+from gemm8._models.fusion import pickling
+from gemm8._models.fusion.blocks import Fused
+from gemm8._models.fusion.program import programs_for
+from gemm8._modules import offload, roles
+from gemm8._modules.linear import Linear
+
+# A module with more is a stack of blocks. One hook anywhere in it would stop its program, so its blocks get their own.
+_MOST_LAYERS = 16
+_COPYING = ("__reduce__", "__reduce_ex__", "__deepcopy__", "__copy__")
+
+
+def fuse(model: Module) -> dict[str, str]:
+    """Fuses each block that gains by it, and says what went into its products, by name."""
+    modules = dict(model.named_modules())
+    for module in modules.values():
+        if isinstance(module, Fused):
+            module._fusions = ()  # so that no old group keeps a layer from a new one
+    whole_models = roles.pretrained_models(model)  # transformers looks some things up by their class.
+    descriptions: dict[Module, str] = {}
+    savings: dict[Module, int] = {}
+
+    def visit(module: Module) -> int:
+        """The calls that are saved in a module, by its own program or by its children's."""
+        if module not in savings:
+            savings[module] = 0  # in case it is its own descendant
+            savings[module] = sum(map(visit, module.children()))
+            if module not in whole_models and _could_fuse(module):
+                gains = [program.savings for program in programs_for(module)]
+                if gains and gains[0] > savings[module]:
+                    _change_class(module)
+            if isinstance(module, Fused) and (programs := module._plan()):
+                descriptions[module], savings[module] = programs[0].description, programs[0].savings
+        return savings[module]
+
+    visit(model)
+    return {name: descriptions[module] for name, module in modules.items() if module in descriptions}
+
+
+def _could_fuse(module: Module) -> bool:
+    kind = type(module)
+    # A subclass must be no event for its base, and must be copied in the usual way.
+    if type(kind) not in (type, abc.ABCMeta) or any("__init_subclass__" in vars(each) for each in kind.mro()[:-1]):
+        return False
+    if any(getattr(kind, name, None) is not getattr(Module, name, None) for name in _COPYING):
+        return False
+    layers = sum(type(each) is Linear for each in module.modules())
+    return 0 < layers <= _MOST_LAYERS and not isinstance(module, (Fused, Linear))
+
+
+def _change_class(module: Module) -> None:
+    offload.change_class(module, pickling.picklable_class(type(module)))
+    module.register_load_state_dict_post_hook(pickling._replan)

@@ -1,0 +1,140 @@
+"""Layers that read one input, and their weights as slices of one tensor."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from gemm8._modules import offload, scheme
+from gemm8._modules.linear import Linear
+
+# Attention kernels want each slice of the result to start on a multiple of 16 bytes.
+_ROW_STEP = 8
+
+# By the id of each layer. A group keeps its layers alive, so the id stays theirs.
+_joining: WeakValueDictionary[int, "Group"] = WeakValueDictionary()
+
+
+class Group:
+    """What a product must know of its layers that takes too long to find out on each call."""
+
+    def __init__(self, layers: tuple[Linear, ...], joins: bool) -> None:
+        self.layers, self._joins = layers, joins
+        self._alike = False  # whether they all quantise an input in the same way
+        self._away = False  # whether any was offloaded or empty
+        self.widths = [layer.out_features for layer in layers]
+        self._weight: tuple[Tensor, Tensor] | None = None
+        self._slices: list[tuple[Tensor, Tensor]] = []
+        self._bias: Tensor | None = None
+        self._bias_slices: list[Tensor | None] = []
+
+    @classmethod
+    def of(cls, layers: tuple[Linear, ...], joins: bool) -> "Group":
+        """A layer's weight can lie in one joined tensor only, so the first group that asks keeps it."""
+        group = _joining.get(id(layers[0]))
+        if not (joins and group and group.layers == layers):
+            joins = joins and len(set(layers)) == len(layers) and not any(id(each) in _joining for each in layers)
+            group = cls(layers, joins)
+            _joining.update({id(layer): group for layer in layers if joins})
+        group.refresh()
+        return group
+
+    def refresh(self) -> None:
+        """After a move, a cast or a load."""
+        layers = self.layers
+        if len(layers) == 1:
+            return
+        self._away = any(layer.weight_data.is_meta for layer in layers)
+        self._alike = not self._away and len(set(map(_way, layers))) == 1
+        # A product cannot take a bias for only one of a gate and its partner.
+        self._alike &= self._joins or len({layer.bias is None for layer in layers}) == 1
+        if not (self._joins and self._alike):
+            self._weight, self._slices, self._bias, self._bias_slices = None, [], None, []
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            if self.weight() is None:
+                self._join_weights()
+            if not self._biases_are_joined():
+                self._join_biases()
+        for layer in layers:
+            offload.when_offloaded(layer, self.refresh)  # or the joined weight would stay on the device
+
+    def holds(self, layers: Sequence[Linear]) -> bool:
+        """Whether these are its layers, and can share one quantised input."""
+        for given, own in zip(layers, self.layers):  # noqa: B905 - faster
+            if given is not own:
+                return False
+        if self._away and not is_compiling() and not _is_capturing(layers[0].weight_data):
+            self.refresh()  # accelerate says when it takes weights away, but not when it brings them back.
+        return self._alike
+
+    def weight(self) -> tuple[Tensor, Tensor] | None:
+        """The joined bytes and scales, unless a layer has been given others since."""
+        for layer, (data, scale) in zip(self.layers, self._slices):  # noqa: B905 - there may be no slices
+            stored = layer._buffers
+            if stored["weight_data"] is not data or stored["weight_scale"] is not scale:
+                return None
+        return self._weight
+
+    def bias(self, dtype: torch.dtype) -> Tensor | None:
+        """Biases are parameters, which others may write, so they are slices of the joined one too."""
+        # Compiled code cannot ask where a tensor lies.
+        if not is_compiling() and self._biases_are_joined():
+            return self._bias
+        return self._concatenated_bias(dtype)
+
+    def _concatenated_bias(self, dtype: torch.dtype) -> Tensor | None:
+        biases = [layer._current_bias() for layer in self.layers]
+        if all(bias is None for bias in biases):
+            return None
+        zeros, pairs = self.layers[0].weight_scale.new_zeros, zip(biases, self.widths, strict=True)
+        return torch.cat([zeros(width, dtype=dtype) if bias is None else bias.to(dtype) for bias, width in pairs])
+
+    def _biases_are_joined(self) -> bool:
+        for layer, part in zip(self.layers, self._bias_slices):  # noqa: B905 - there may be no slices
+            bias = layer._current_bias()
+            if bias is not part and (bias is None or part is None or bias.data_ptr() != part.data_ptr()):
+                return False
+        return bool(self._bias_slices)
+
+    def _join_biases(self) -> None:
+        biases = [layer.bias for layer in self.layers]
+        given = [each for each in biases if each is not None]
+        self._bias, self._bias_slices = None, [] if given else [None] * len(biases)
+        plain = all(type(each) is torch.nn.Parameter and not (each.is_inference() or each.is_meta) for each in given)
+        if self._weight is None or not plain or len({(each.dtype, each.device) for each in given}) != 1:
+            return
+        self._bias = self._concatenated_bias(given[0].dtype)
+        assert self._bias is not None
+        for bias, part in zip(biases, self._bias.split(self.widths), strict=True):
+            self._bias_slices.append(None if bias is None else part)
+            if bias is not None:
+                bias.data = part
+
+    def _join_weights(self) -> None:
+        self._weight, self._slices = None, []
+        layers = self.layers
+        scaling = "row" if layers[0].scaling == "tensor" else layers[0].scaling
+        ragged = scaling == "block" and any(width % scheme.GROUP for width in self.widths[:-1])
+        if ragged or any(width % _ROW_STEP for width in self.widths):
+            return
+        scales = [layer.weight_scale.expand(scheme.scale_shape(layer.weight_data.shape, scaling)) for layer in layers]
+        scale = scheme.kernel_layout(torch.cat(scales), scaling)
+        data = torch.cat([layer.weight_data.view(torch.uint8) for layer in layers]).view(layers[0].weight_data.dtype)
+        pairs = zip(data.split(self.widths), scale.split([len(each) for each in scales]), strict=True)
+        self._weight, self._slices = (data, scale), [(rows.detach(), scales.detach()) for rows, scales in pairs]
+        for layer, part in zip(layers, self._slices, strict=True):
+            (layer.weight_data, layer.weight_scale), layer.scaling = part, scaling
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _way(layer: Linear) -> tuple[object, ...]:
+    data, static = layer.weight_data, None if layer.input_scale is None else layer.input_scale.item()
+    scaling = "row" if layer.scaling == "tensor" else layer.scaling
+    inputs = (layer.input_scaling, layer.power_of_two, layer.amax_limit, static)
+    return data.dtype, data.device, layer.in_features, scaling, *inputs

@@ -1,0 +1,68 @@
+"""The syntax tree of a function, if its source is at hand and is what the function was compiled from."""
+
+import ast
+import functools
+import inspect
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+
+_FRAME_READERS = frozenset({"locals", "globals", "vars", "dir", "eval", "exec", "super", "_getframe", "currentframe"})
+
+
+class UnreadableError(Exception):
+    """Fusion cannot be sure what some code does, and so leaves it to run as it is."""
+
+
+def definition(function: object) -> tuple[ast.FunctionDef, ModuleType]:
+    """Its `def`, and the Python module that has its globals."""
+    if not isinstance(function, FunctionType) or function.__closure__:
+        raise UnreadableError
+    code, home = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
+    if home is None or vars(home) is not function.__globals__:
+        raise UnreadableError
+    found = _definitions("".join(linecache.getlines(code.co_filename, function.__globals__))).get(code)
+    if found is None:
+        raise UnreadableError
+    return found, home
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[CodeType, ast.FunctionDef]:
+    """By their code, which compares by value: a file that was edited since its import has no match."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The import has shown them.
+            tree = ast.parse(text)
+            compiled = compile(tree, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return {}
+    nodes = {(node.name, _first_line(node)): node for node in _functions(tree)}
+    places = ((code, (code.co_name, code.co_firstlineno)) for code in _codes(compiled))
+    return {code: nodes[place] for code, place in places if place in nodes and _is_plain(code)}
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+
+
+def _is_plain(code: CodeType) -> bool:
+    """A function that looks at its own frame, or yields, would mean something else inside another."""
+    return not code.co_flags & inspect.CO_GENERATOR and _FRAME_READERS.isdisjoint(code.co_names)
+
+
+def _functions(node: ast.AST) -> Iterator[ast.FunctionDef]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef):
+            yield child
+        if not isinstance(child, ast.expr):
+            yield from _functions(child)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes(constant)

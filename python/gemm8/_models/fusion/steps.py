@@ -1,0 +1,137 @@
+"""The products that a fused `forward` calls. Each makes as few calls as its layers' formats and its tensors allow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gemm8._models.fusion.algebra import GATES
+from gemm8._models.fusion.groups import Group
+from gemm8._modules import promise
+from gemm8._modules.linear import Linear, check_input
+from gemm8._ops.operands import default_dtype
+from gemm8._ops.quantize import rms_norm_quantize
+
+# The fields of `lines.Norm`, with tensors and types in place of variables.
+Norm = tuple[str, Tensor | None, Tensor | None, float, bool, tuple[torch.dtype, ...]]
+# The arguments after an operator's own, if it is one that norms.
+Norming = tuple[Any, ...]
+
+
+def several(
+    group: Group, layers: tuple[Linear, ...], x: Tensor, norm: Norm | None, dense: tuple[bool, ...]
+) -> list[Tensor]:
+    """Each layer's result."""
+    first = layers[0]
+    if not group.holds(layers):
+        x = x if norm is None else _normed(x, norm)
+        return [layer.forward(x) for layer in layers]
+    weight = group.weight()
+    x, scale, norming, dtype = _operand(first, x, norm, weight is None)
+    if weight is None:
+        return [_linear(x, scale, layer._tensors(), layer, None, None, dtype, ()) for layer in layers]
+    whole = _linear(x, scale, (*weight, None, None, group.bias(dtype), None), first, None, None, dtype, norming)
+    parts = whole.split_with_sizes(group.widths, -1)
+    return [part.contiguous() if copy else part for part, copy in zip(parts, dense)]  # noqa: B905 - faster
+
+
+def chain(
+    group: Group,
+    ups: tuple[Linear, ...],
+    x: Tensor,
+    norm: Norm | None,
+    activation: str | None,
+    down: Linear | None,
+    adds: bool,
+    residual: Any,
+) -> Any:
+    """`down(activation(ups(norm(x)))) + residual`. Two layers in `ups` are a gate and what it multiplies."""
+    first = ups[0]
+    if len(ups) > 1 and not group.holds(ups):
+        x = x if norm is None else _normed(x, norm)
+        out = _alone(first, x, GATES[activation or ""], None) * ups[1].forward(x)
+        out = out if down is None else down.forward(out)
+        return out + residual if adds else out
+
+    x, scale, norming, dtype = _operand(first, x, norm, False)
+    tensors = first._tensors()
+    if len(ups) > 1:
+        second = ups[1]._tensors()
+        tensors = (tensors[0], tensors[1], second[0], second[1], tensors[4], second[4])
+    width = first.out_features if down is None else down.out_features
+    if down is None and len(ups) == 1 and activation in GATES:
+        width //= 2
+    # Any other sum would change the result's type or shape.
+    fits = adds and type(residual) is Tensor and residual.dtype == dtype and residual.device == x.device
+    addend = residual if fits and residual.shape == (*x.shape[:-1], width) else None
+    if down is None:
+        out = _linear(x, scale, tensors, first, activation, addend, dtype, norming)
+    elif down.input_scaling == first.input_scaling and not down._shapes_input_scales:
+        data, down_scale, _, _, bias, _ = down._tensors()
+        options = (down.input_scaling, activation, down._buffers["input_scale"], addend, dtype)
+        mlp = promise.NORMED_MLP if norming else promise.MLP
+        out = mlp.call(x, scale, *tensors, data, down_scale, bias, *options, *norming)
+    else:
+        out = _alone(down, _linear(x, scale, tensors, first, activation, None, dtype, norming), None, addend)
+    return out + residual if adds and addend is None else out
+
+
+def _linear(
+    x: Tensor,
+    scale: Tensor | None,
+    tensors: tuple[Any, ...],
+    layer: Linear,
+    activation: str | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    norming: Norming,
+) -> Any:
+    linear = promise.NORMED_LINEAR if norming else promise.LINEAR
+    return linear.call(x, scale, *tensors, layer.input_scaling, activation, residual, dtype, None, *norming)
+
+
+def _alone(layer: Linear, x: Tensor, activation: str | None, residual: Tensor | None) -> Any:
+    x, scale, _, dtype = _operand(layer, x, None, False)
+    return _linear(x, scale, layer._tensors(), layer, activation, residual, dtype, ())
+
+
+def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple[Tensor, Any, Norming, torch.dtype]:
+    """`x` and its scale as a product takes them, what is left for it to norm, and the type of its result."""
+    check_input(x)
+    if norm is not None:
+        kind, weight, bias, eps, adds_one, _ = norm
+        scaling = layer.input_scaling
+        narrows = scaling is None and x.dtype == torch.float32
+        if not (narrows or layer._shapes_input_scales) and _result_type(norm) == x.dtype:
+            if adds_one and weight is not None:
+                weight = weight.float() + 1
+            if not shared:
+                return x, layer._buffers["input_scale"], (None, kind, weight, bias, eps), default_dtype(x)
+            if kind == "rms" and scaling in ("row", "group") and layer.weight_data.dtype != torch.int8:
+                quantized = rms_norm_quantize(x, weight, eps, scaling)  # type: ignore[arg-type]
+                return quantized.data, quantized.scale, (), default_dtype(x)
+        x = _normed(x, norm)
+    data, scale = layer._operand(x, shared=shared)
+    return data, scale, (), default_dtype(x)
+
+
+def _result_type(norm: Norm) -> torch.dtype:
+    dtype = norm[5][0]
+    for other in norm[5]:
+        if other != dtype:
+            dtype = torch.promote_types(dtype, other)
+    return dtype
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    """For where no product can take the norm."""
+    kind, weight, bias, eps, adds_one, _ = norm
+    check_input(x)
+    if weight is not None:
+        weight = weight.float() + 1 if adds_one else weight.float()
+    if kind == "rms":
+        out = functional.rms_norm(x.float(), x.shape[-1:], weight, eps)
+    else:
+        out = functional.layer_norm(x.float(), x.shape[-1:], weight, None if bias is None else bias.float(), eps)
+    return out.to(_result_type(norm))
