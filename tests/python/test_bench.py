@@ -16,6 +16,7 @@ import gemm8
 from gemm8 import _core
 from gemm8._bench import command, drawn, products, quick, sweep, torch_fp8
 from gemm8._bench import contest as contest_module
+from gemm8._bench.architectures import ArchitectureCase
 from gemm8._bench.contest import Result, Times
 from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
@@ -35,11 +36,12 @@ from support import tuning
 
 CPU = torch.device("cpu")
 ON_CPU = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+WHOLE_MODELS = ("model", "encoders", "decoders")  # They have their own tests.
 
 
 def shrink(case):
     match case:
-        case HostCase() | ModelCase():
+        case HostCase() | ModelCase() | ArchitectureCase():
             return case
         case ProductCase() | InvariantCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
             p = case.product
@@ -200,6 +202,8 @@ def test_suites_have_their_published_sizes():
         "layer": 30,
         "layer-torch": 6,
         "small": 48,
+        "encoders": 20,
+        "decoders": 16,
         "epilogue": 26,
         "ragged": 24,
         "drop-ins": 71,
@@ -238,7 +242,7 @@ def test_summary_is_the_geometric_mean_with_the_worst_shape(overhead, mean, wors
 @pytest.mark.usefixtures("toy_suites")
 class TestSuites:
     @pytest.mark.slow
-    @pytest.mark.parametrize("suite", [name for name in SUITES if name != "model"])  # it has its own test
+    @pytest.mark.parametrize("suite", [name for name in SUITES if name not in WHOLE_MODELS])
     def test_every_suite_passes_its_checks_and_is_timed(self, capsys, device, suite):
         status, output = bench(capsys, device, suite, "--json")
         document = json.loads(output)
@@ -260,7 +264,8 @@ class TestSuites:
         tables = json.loads(output)["tables"]
         shapes = [shape for table in tables for shape in table["shapes"]]
         assert ([shape["error"] for shape in shapes if shape["error"]], status) == ([], 0)
-        assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - {"cpu", "layer-torch"}
+        unsampled = {"cpu", "layer-torch", "encoders", "decoders"}
+        assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - unsampled
         times = [each for shape in shapes for each in shape["variants"].values()]
         assert all(each["gemm8_us"] > 0 and each["spread"] >= 0 and each["peer_us"] is None for each in times)
 

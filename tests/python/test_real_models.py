@@ -1,5 +1,7 @@
-"""Pretrained models keep their perplexity, and the `model` suite holds a fair contest."""
+"""Pretrained models keep their results, and the suites of whole models hold fair contests."""
 
+import copy
+import dataclasses
 import runpy
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import gemm8
-from gemm8._bench import contest
+from gemm8._bench import architectures, contest
 from gemm8._bench.model import Llama, ModelCase
 from pretrained import needs
 
@@ -29,6 +31,40 @@ def test_perplexity_stays_within_3_percent(device, name):
         assert example["perplexity"](model, batches) == pytest.approx(baseline, rel=0.03), scaling
 
 
+def original_and_converted(kind, name, device):
+    needs(name)
+    original = kind.from_pretrained(name, dtype=torch.float32).to(device).requires_grad_(False)
+    return original, gemm8.convert(copy.deepcopy(original), report=None)
+
+
+def tokenized(name, texts, device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return tokenizer, tokenizer(texts, return_tensors="pt", padding=True).to(device)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_bert_fills_in_the_same_words(device):
+    name = "google-bert/bert-base-uncased"
+    models = original_and_converted(transformers.AutoModelForMaskedLM, name, device)
+    texts = ["The capital of France is [MASK].", "Water boils at one hundred [MASK]."]
+    tokenizer, inputs = tokenized(name, texts, device)
+    for model in models:
+        words = model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].argmax(-1)
+        assert tokenizer.decode(words) == "paris degrees"
+
+
+@pytest.mark.slow
+def test_t5_translates_to_the_same_text(device):
+    name = "google-t5/t5-small"
+    models = original_and_converted(transformers.AutoModelForSeq2SeqLM, name, device)
+    texts = [f"translate English to German: {text}" for text in ("The house is wonderful.", "Good morning, my friend.")]
+    tokenizer, inputs = tokenized(name, texts, device)
+    for model in models:
+        translated = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=16), skip_special_tokens=True)
+        assert translated == ["Das Haus ist wunderbar.", "Guten Morgen, mein Freund."]
+
+
 @pytest.mark.parametrize(("tokens", "eager"), [(1, False), (16, False), (1, True)])
 def test_the_model_suite_checks_and_times_both_sides(device, tokens, eager):
     case = ModelCase(tokens, 16, eager, Llama(4, 128, 256, 2, 1, 64))
@@ -38,3 +74,28 @@ def test_the_model_suite_checks_and_times_both_sides(device, tokens, eager):
         assert (result.error, result.peer, list(result.variants)) == (None, "bf16", ["convert"])
         ours = case.contest(device).ours["convert"]
         assert torch.equal(ours.call(0), ours.call(0))  # The cache is wound back.
+
+
+SMALL_SETTINGS = {
+    "siglip_vision_model": ({"image_size": 28, "patch_size": 14}, (3, 28, 28)),
+    "vit": ({"image_size": 32}, (3, 32, 32)),
+    "bert": ({"vocab_size": 64}, (8,)),
+    "whisper": ({"max_source_positions": 8}, (128, 16)),
+    "dit": ({}, (8, 64)),
+    "qwen3_5_text": ({"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 32}, ()),
+}
+
+
+def shrunk(case):
+    settings, sample_shape = SMALL_SETTINGS.get(case.shape.kind, ({}, ()))
+    if not sample_shape:
+        settings = settings | {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    sizes = {"width": 64, "hidden": 128, "depth": 4, "heads": 4, "sample_shape": sample_shape}
+    shape = dataclasses.replace(case.shape, **sizes, settings={**case.shape.settings, **settings})
+    return dataclasses.replace(case, shape=shape, count=min(case.count, 5))
+
+
+@pytest.mark.parametrize("case", [*architectures.ENCODERS, *architectures.DECODERS], ids=lambda case: case.name)
+def test_the_suites_of_architectures_check_and_time_both_sides(device, case):
+    result = contest.measure(shrunk(case), device, rounds=1, twin=False)
+    assert (result.error, result.peer, list(result.variants)) == (None, "bf16", ["convert"])

@@ -37,16 +37,19 @@ class Llama:
     vocab_size: int = 128256
 
 
+def import_transformers() -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise gemm8.Error("this suite needs transformers. Install gemm8[transformers].")
+    return importlib.import_module("transformers")
+
+
 @functools.lru_cache(maxsize=1)
 def models(shape: Llama, device: torch.device) -> tuple[Any, Any]:
     """In bf16, and converted with the defaults."""
-    if importlib.util.find_spec("transformers") is None:
-        raise gemm8.Error("this suite needs transformers. Install gemm8[transformers].")
-    import transformers
-
+    transformers = import_transformers()
     config = transformers.LlamaConfig(**vars(shape), max_position_embeddings=131072)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.eval().requires_grad_(False)
     model.model.embed_tokens.weight.normal_()
     for name, module in model.named_modules():

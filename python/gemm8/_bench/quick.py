@@ -29,7 +29,7 @@ _SHAPES = {
     "grouped": 6,
     "train": 1,
 }
-_NOT_SAMPLED = (CPU_SUITE, "model", "layer-torch")  # Without its peer, the last is `layer`.
+_NOT_SAMPLED = (CPU_SUITE, "model", "encoders", "decoders", "layer-torch")  # The last would repeat `layer`.
 _PEER_IN_TITLE = re.compile(r"(^|, )(against|over) .*")
 
 # The suite `model` takes longer to build and compile than this whole suite, so its decoder layer stands in for it.

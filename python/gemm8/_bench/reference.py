@@ -61,10 +61,11 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
 class Reference:
     rows: Tensor  # what `sample` should find in a result
     tolerance: float  # on ||result - rows|| / ||rows||
+    origin: str = "float64"  # of `rows`
 
     def check(self, name: str, result: Operand) -> None:
         """Raises WrongResultError, or spoils `result`: the next candidate may be given its memory and write nothing."""
         error = float((sample(result) - self.rows).norm() / self.rows.norm())
         if not error <= self.tolerance:
-            raise WrongResultError(f"{name} is {error:.2g} off float64, and the limit is {self.tolerance:.2g}")
+            raise WrongResultError(f"{name} is {error:.2g} off {self.origin}, and the limit is {self.tolerance:.2g}")
         result.data.fill_(math.nan)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemm8._bench import drawn, drop_ins
+from gemm8._bench import architectures, drawn, drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
@@ -240,6 +240,8 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         Table("Llama-3.1-8B's shape, compiled, against bf16", [PREFILL]),
         Table("Llama-3.1-8B's shape, eager, against bf16", [EAGER_DECODE]),
     ],
+    "encoders": [Table("whole models, uncompiled, against bf16", architectures.ENCODERS, rounds=7)],
+    "decoders": [Table("whole models, uncompiled, against bf16", architectures.DECODERS, rounds=7)],
     "train": [
         Table(
             f"MxNxK, forward and backward with {recipe} scales, against compiled PyTorch FP8",
