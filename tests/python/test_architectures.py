@@ -60,6 +60,7 @@ def test_converts_saves_and_loads(request, name, tmp_path, monkeypatch, record_p
         original, inputs = architectures.build(name)
         assert inputs is not None
         check(original, inputs, tmp_path, record_property)
+        assert_fusion_changes_nothing(original, inputs)
         return
     try:
         with limited(SECONDS / 10):
@@ -72,6 +73,9 @@ def test_converts_saves_and_loads(request, name, tmp_path, monkeypatch, record_p
     try:
         with limited(SECONDS):
             check(original, inputs, tmp_path, record_property)
+        if inputs is not None:
+            with limited(SECONDS):
+                assert_fusion_changes_nothing(original, inputs)
     except TooSlow:
         pytest.fail(f"it takes more than {SECONDS} seconds")
 
@@ -86,7 +90,6 @@ def check(original, inputs, tmp_path, record_property):
     record_property("fused", bool(report.fused))
     if inputs is not None:
         assert_matches_twin(model, original, report.converted, inputs)
-        assert_fusion_changes_nothing(original, inputs)
 
     for saved, folder in ((original, tmp_path / "wide"), (model, tmp_path / "narrow")):
         saved.save_pretrained(folder)

@@ -268,6 +268,19 @@ def test_a_parent_that_casts_to_the_weights_type(device):
     assert tiny.distance(model(tiny.ids(model)).last_hidden_state, wanted) < 0.08
 
 
+def test_what_lora_leaves_alone_stays_fused_and_the_rest_is_fused_after_it(device):
+    peft = pytest.importorskip("peft")
+    model = tiny.converted("Llama", device)
+    wanted = tiny.logits(model)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    assert tiny.calls(adapted) == 2 * ["quantize", *["module_linear"] * 4, "module_normed_mlp"]
+    assert tiny.distance(tiny.logits(adapted), wanted) > tiny.TWIN_TOLERANCE
+    assert tiny.distance(tiny.logits(adapted), adapted(tiny.ids(model)).logits) < tiny.TWIN_TOLERANCE
+    adapted.unload()
+    assert tiny.calls(model) == 2 * FUSED_LAYER
+    assert_same_bits(tiny.logits(model), wanted)
+
+
 def test_peft_trains_lora_on_a_converted_model(device):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny.converted("Llama", device), peft.LoraConfig(target_modules="all-linear"))

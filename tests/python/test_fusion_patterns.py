@@ -1,10 +1,12 @@
 """Fusion follows what a module's code computes, in models that no library wrote."""
 
 import copy
+import gc
 import importlib.util
 import math
 import pickle
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -20,6 +22,7 @@ from support.formats import BF16, FP32
 
 WIDTH = 32
 # In float32, a fused and an unfused row differ by far less, unless one of its values tips over to the next of 8 bits.
+# A GPU's kernels approximate activations and sum in different orders, so there many values tip over, as in 16 bits.
 TOLERANCE = 1e-4
 LINEAR, NORMED, MLP, NORMED_MLP = "module_linear", "module_normed_linear", "module_mlp", "module_normed_mlp"
 
@@ -60,17 +63,17 @@ def fused_and_unfused(model, device="cpu", **options):
 
 
 @torch.no_grad()
-def assert_agree(fused, unfused, *args, tolerance=TOLERANCE, **kwargs):
+def assert_agree(fused, unfused, x, **kwargs):
     """Returns the calls that the fused model made."""
     results = []
     for model in (unfused, fused):
         torch.manual_seed(0)
         with tiny.GemmCalls() as calls:
-            results.append(model(*copy.deepcopy(args), **kwargs))
+            results.append(model(x.clone(), **kwargs))
     wanted, actual = results
     assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
     errors = (actual - wanted).double().norm(dim=-1) / wanted.double().norm(dim=-1)
-    assert errors.quantile(0.6) <= tolerance
+    assert errors.quantile(0.6) <= (TOLERANCE if x.is_cpu and x.dtype == FP32 else tiny.TWIN_TOLERANCE)
     return calls.names
 
 
@@ -329,11 +332,10 @@ def test_a_block_keeps_its_meaning_in_the_fewest_calls(device, case):
 @pytest.mark.parametrize("options", tiny.OPTIONS)
 @pytest.mark.parametrize(("weights", "inputs"), [(FP32, FP32), (BF16, BF16), (FP32, BF16)])
 def test_every_format_and_type(device, case, options, weights, inputs):
-    """In 16 bits the two round in different places, which tips many values over."""
     model = Applying(CASES[case][0]).to(weights)
     model.norm.to(inputs)
     pair = fused_and_unfused(model, device, **tiny.OPTIONS[options])
-    assert_agree(*pair, tokens(device, inputs), tolerance=TOLERANCE if inputs == FP32 else tiny.TWIN_TOLERANCE)
+    assert_agree(*pair, tokens(device, inputs))
 
 
 class Attention(Parts):
@@ -413,6 +415,20 @@ def test_a_copy_is_fused_and_shares_no_bias(copied):
     assert_same_bits(other(x), fused(x))
     fused.attention.a.bias.add_(1)
     assert assert_agree(other, unfused, x) == WHOLE_LAYER
+
+
+def test_a_deleted_model_is_freed_at_once():
+    class New(Layer):
+        """Its code has not been read before."""
+
+    gc.disable()
+    try:
+        model = gemm8.convert(New(), report=None)
+        weights = [weakref.ref(layer.weight_data) for layer in tiny.layers(model).values()]
+        del model
+        assert [each() for each in weights] == [None] * 8
+    finally:
+        gc.enable()
 
 
 def test_a_model_that_is_converted_in_inference_mode():

@@ -159,7 +159,7 @@ def test_a_stored_matrix_is_split_together_with_its_scales(tmp_path, scaling, wi
     original = tiny.small("NomicBert", "MaskedLM", hidden_size=width, head_dim=width // 2)
     settings = {"tensor": TENSOR, "row": checkpoints.FBGEMM, "block": checkpoints.BLOCK}[scaling]
     checkpoint = checkpoints.published(original, tmp_path, settings, scaling, lambda name: "Wqkv" in name)
-    model = gemm8.from_pretrained(checkpoint.write(tmp_path), device="cpu")
+    model = gemm8.from_pretrained(checkpoint.write(tmp_path), device="cpu", fuse=False)  # Fusion would join it again.
     name = next(name for name in checkpoint.tensors if name.endswith("1.attn.Wqkv.weight"))
     wanted = reference.real(checkpoint.tensors[name], checkpoint.tensors[f"{name}_scale_inv"])
     layers = list(tiny.layers(model).values())[3:]

@@ -9,20 +9,26 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
-from gemm8._models.fusion.groups import Group
+from gemm8._models.fusion.groups import Group, can_join_now
 from gemm8._models.fusion.program import Program, programs_for
 
 
 class Fused(Module):
     _unfused: ClassVar[type[Module]]
     _fusions: tuple[tuple[Callable[..., Any], tuple[Group, ...]], ...] = ()  # each program's `run`, and its groups
+    _parts_classes: list[type] | None = None  # when it was planned
 
     def _plan(self) -> list[Program]:
         programs = programs_for(self)
         self._fusions = tuple(
             (program.run, tuple(map(Group.of, program.layers_of(self), program.joins))) for program in programs
         )
+        self._parts_classes = list(map(type, self.modules()))
         return programs
+
+    def _has_other_parts(self) -> bool:
+        """As after LoRA was added or removed. What is left may still be fused."""
+        return can_join_now() and self._parts_classes not in (None, list(map(type, self.modules())))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fused":
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -44,6 +50,9 @@ def fused_class(unfused: Any) -> type[Fused]:
                 result = run(groups, self, *args, **kwargs)
                 if result is not NotImplemented:
                     return result
+            if self._has_other_parts():
+                self._plan()
+                return forward(self, *args, **kwargs)
         return unfused.forward(self, *args, **kwargs)
 
     # PyTorch's compiler allows each code object only a few compilations.

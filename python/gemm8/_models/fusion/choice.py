@@ -1,6 +1,7 @@
 """Which of a model's modules become fused blocks."""
 
 import abc
+from collections.abc import Iterator
 
 from torch.nn import Module
 
@@ -23,23 +24,24 @@ def fuse(model: Module) -> dict[str, str]:
             module._fusions = ()  # so that no old group keeps a layer from a new one
     whole_models = roles.pretrained_models(model)  # transformers looks some things up by their class.
     descriptions: dict[Module, str] = {}
-    savings: dict[Module, int] = {}
-
-    def visit(module: Module) -> int:
-        """The calls that are saved in a module, by its own program or by its children's."""
-        if module not in savings:
-            savings[module] = 0  # in case it is its own descendant
-            savings[module] = sum(map(visit, module.children()))
-            if module not in whole_models and _could_fuse(module):
-                gains = [program.savings for program in programs_for(module)]
-                if gains and gains[0] > savings[module]:
-                    _change_class(module)
-            if isinstance(module, Fused) and (programs := module._plan()):
-                descriptions[module], savings[module] = programs[0].description, programs[0].savings
-        return savings[module]
-
-    visit(model)
+    savings: dict[Module, int] = {}  # the calls that a module saves, by its own program or by its children's
+    for module in _children_first(model, set()):
+        savings[module] = sum(savings.get(child, 0) for child in module.children())
+        if module not in whole_models and _could_fuse(module):
+            programs = programs_for(module)
+            if programs and programs[0].savings > savings[module]:
+                _change_class(module)
+        if isinstance(module, Fused) and (programs := module._plan()):
+            descriptions[module], savings[module] = programs[0].description, programs[0].savings
     return {name: descriptions[module] for name, module in modules.items() if module in descriptions}
+
+
+def _children_first(module: Module, seen: set[Module]) -> Iterator[Module]:
+    if module not in seen:
+        seen.add(module)
+        for child in module.children():
+            yield from _children_first(child, seen)
+        yield module
 
 
 def _could_fuse(module: Module) -> bool:

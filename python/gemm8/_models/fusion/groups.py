@@ -66,7 +66,7 @@ class Group:
         for given, own in zip(layers, self.layers):  # noqa: B905 - faster
             if given is not own:
                 return False
-        if self._away and not is_compiling() and not _is_capturing(layers[0].weight_data):
+        if self._away and can_join_now():
             self.refresh()  # accelerate says when it takes weights away, but not when it brings them back.
         return self._alike
 
@@ -129,8 +129,9 @@ class Group:
             (layer.weight_data, layer.weight_scale), layer.scaling = part, scaling
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def can_join_now() -> bool:
+    """Whether a copy that is made in the middle of a call would really be made."""
+    return not (is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()))
 
 
 def _way(layer: Linear) -> tuple[object, ...]:

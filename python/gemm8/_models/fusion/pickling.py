@@ -18,8 +18,8 @@ def picklable_class(unfused: Any) -> type[Fused]:
 
 
 def _reduce(block: Fused) -> Any:
-    state = dict(block.__getstate__())  # type: ignore[no-untyped-call]
-    state.pop("_fusions", None)
+    whole = block.__getstate__()  # type: ignore[no-untyped-call]
+    state = {name: value for name, value in whole.items() if name not in ("_fusions", "_parts_classes")}
     return _restore, (block._unfused,), state
 
 

@@ -270,15 +270,15 @@ class Reader:
 
     def _with_atoms(self, node: Any, frame: _Frame) -> Any:
         """A copy of one operation, with atoms for its operands."""
+        fields = ast.iter_fields(node)
+        return type(node)(**{name: self._operand(child, name == "format_spec", frame) for name, child in fields})
 
-        def operand(child: Any, is_part: bool) -> Any:
-            if isinstance(child, list):
-                return [operand(each, is_part) for each in child]
-            if isinstance(child, _FRAGMENTS) or (is_part and child):
-                return self._with_atoms(child, frame)
-            return self._atom(child, frame) if isinstance(child, ast.expr) else child
-
-        return type(node)(**{name: operand(child, name == "format_spec") for name, child in ast.iter_fields(node)})
+    def _operand(self, child: Any, is_fragment: bool, frame: _Frame) -> Any:
+        if isinstance(child, list):
+            return [self._operand(each, is_fragment, frame) for each in child]
+        if isinstance(child, _FRAGMENTS) or (is_fragment and child):
+            return self._with_atoms(child, frame)
+        return self._atom(child, frame) if isinstance(child, ast.expr) else child
 
     def _operation(self, node: ast.expr) -> ast.expr:
         match node:
