@@ -6,82 +6,82 @@ namespace gemm8::detail::hopper {
 struct CostModel {
   // Memory.
   double memory_mb_per_us = 3.18;
-  double reread_cost = 0.165;         // of weights that several clusters load
+  double reread_cost = 0.23;          // of weights that several clusters load
   double output_memory_cost = 0.568;  // of a byte, beside an operand's
   double l2_mb_per_us = 7.8;
   double l2_weight_cost = 0.717;  // beside a token's
-  double straddling_row = 0.00164;
-  double straddling_shared = 0.7;  // the power of the number of sharers by which it falls
+  double straddling_row = 0.0022;
+  double straddling_shared = 1.26;  // the power of the number of sharers by which it falls
 
   // Multiplying a step. A column is 128 of the tile's sums.
-  double wide_step = 0.0808;  // the least that it takes
-  double wide_step_scaled = 0.0125;
-  double wide_step_per_column = 0.00204;
-  double wide_per_part = 0.00516;
-  double scaling_per_column = 3.03e-05;
-  double scaling_per_part = 0.0205;
-  double turned_step = 0.0751;
-  double turned_step_per_column = 0.00207;
-  double turned_scaling_per_column = 0.00143;
-  double turned_per_part = 0.000265;  // where the warpgroups take turns
-  double turned_series = 0.00436;     // where they do not
-  double lone_step = 0.0831;          // `turned` with one warpgroup
-  double lone_step_per_token = 0.000177;
-  double lone_scaling_per_token = 0.00105;
-  double power_slowdown = 0.19;    // with every multiprocessor busy, the clock falls
-  double power_per_row = 0.00015;  // that a step takes from L2
-  double one_wave_power_per_row = 0.00002;
+  double wide_step = 0.0968;  // the least that it takes
+  double wide_step_scaled = 0.011;
+  double wide_step_per_column = 0.00212;
+  double wide_per_part = 0.00658;
+  double scaling_per_column = 6.15e-05;
+  double scaling_per_part = 0.0119;
+  double turned_step = 0.106;
+  double turned_step_per_column = 0.00219;
+  double turned_scaling_per_column = 0.00157;
+  double turned_per_part = 0.000249;  // where the warpgroups take turns
+  double turned_series = 0.0071;      // where they do not
+  double lone_step = 0.0902;          // `turned` with one warpgroup
+  double lone_step_per_token = 0.000452;
+  double lone_scaling_per_token = 0.000836;
+  double power_slowdown = 0.2;      // with every multiprocessor busy, the clock falls
+  double power_per_row = 0.000102;  // that a step takes from L2
+  double one_wave_power_per_row = 1.84e-05;
 
   // Loading a step of `wide` or `turned`.
-  double tiled_load_per_row = 0.000141;
-  double lone_load_per_row = 0.000419;
-  double token_load_cost = 2.79;      // of a row, beside a weight's
-  double zero_row = 0.000224;         // that TMA fills past the last token
-  double load_latency = 0.852;        // which the stages share
-  double pair_latency = 0.0557;       // a stage is refilled only when all the blocks that share it have freed it
-  double l2_per_row = 0.000631;       // of weights
-  double tokens_cost = 1.26;          // beside the weights', since the tokens stay in L2
-  double common_tokens_cost = 1.69;   // when all blocks read the same
-  double shared_weights_cost = 1.16;  // when a pair loads them once
-  double shared_tokens_cost = 1.16;
-  double tokens_by_four_cost = 0.871;
-  double straddled_line_cost = 0.56;
-  double later_waves_l2_cost = 0.931;
-  double split_l2_cost = 1.34;
-  double readers_cost = 0.218;  // for each doubling of the clusters that read the same weights
-  double crowding_power = 1.2;
-  double crowding = 0.362;
-  double l2_never_hidden = 0.0276;
+  double tiled_load_per_row = 0.000152;
+  double lone_load_per_row = 0.000244;
+  double token_load_cost = 2.77;      // of a row, beside a weight's
+  double zero_row = 0.000227;         // that TMA fills past the last token
+  double load_latency = 0.803;        // which the stages share
+  double pair_latency = 0.108;        // a stage is refilled only when all the blocks that share it have freed it
+  double l2_per_row = 0.000602;       // of weights
+  double tokens_cost = 1.35;          // beside the weights', since the tokens stay in L2
+  double common_tokens_cost = 1.85;   // when all blocks read the same
+  double shared_weights_cost = 1.21;  // when a pair loads them once
+  double shared_tokens_cost = 1.02;
+  double tokens_by_four_cost = 0.713;
+  double straddled_line_cost = 0.722;
+  double later_waves_l2_cost = 0.714;
+  double split_l2_cost = 1.31;
+  double readers_cost = 0.269;  // for each doubling of the clusters that read the same weights
+  double crowding_power = 1.29;
+  double crowding = 0.261;
+  double l2_never_hidden = 0.0284;
 
   // Around their steps.
-  double wide_start = 2.92;
-  double turned_start = 2.93;
-  double lone_start = 2.82;
-  double tiled_per_block = 0.000156;
-  double last_wave_gain = 0.0552;
-  double split_wave_gain = 0.383;
-  double one_wave_memory_cost = 1.01;
-  double wide_tile = 0.414;
-  double wide_tile_per_column = 0.00372;
-  double turned_tile = 0.479;
-  double turned_tile_per_column = 0.0041;
-  double drain_per_column = 0.00416;
-  double turned_drain_per_column = 0.00695;
-  double few_tokens = 0.191;  // with which the other families end sooner than `wide`
-  double pair_start = 0.0545;
-  double square_start = 0.115;
-  double split_start = 0.0158;
-  double split_per_column = 0.00609;  // and for each block that sends
+  double wide_start = 2.83;
+  double turned_start = 2.95;
+  double lone_start = 2.96;
+  double tiled_per_block = 0.000196;
+  double last_wave_gain = 0.0983;
+  double split_wave_gain = 0.415;
+  double one_wave_memory_cost = 0.974;
+  double wide_tile = 0.543;
+  double wide_tile_per_column = 0.00273;
+  double turned_tile = 0.343;
+  double turned_tile_per_column = 0.00268;
+  double drain_per_column = 0.0059;
+  double turned_drain_per_column = 0.00696;
+  double few_tokens = 0.318;  // with which the other families end sooner than `wide`
+  double pair_start = 0.0516;
+  double square_start = 0.121;
+  double split_start = 0.0146;
+  double split_per_column = 0.00667;  // and for each block that sends
 
   // For each column of an output that is not plain.
-  double finish = 0.00989;
-  double finish_branches = 0.0103;  // without a shortcut
-  double finish_curve = 0.00643;
-  double finish_fp8 = 0.00225;
-  double finish_fp32 = 0.000559;
-  double turned_finish_cost = 0.516;  // beside `wide`'s
-  double two_part_finish_cost = 0.8;  // for `turned` with 256 rows
-  double last_finish_cost = 0.592;    // for a block's last tile, beside the others'
+  double finish = 0.0103;
+  double finish_branches = 0.0202;  // without a shortcut
+  double finish_curve = 0.00428;
+  double finish_fp8 = 0.002;
+  double finish_fp32 = 0.000504;
+  double turned_finish_cost = 0.638;    // beside `wide`'s
+  double two_part_finish_cost = 0.857;  // for `turned` with 256 rows
+  double last_finish_cost = 0.654;      // for a block's last tile, beside the others'
   double skinny_finish_cost = 134;
 
   // A step of `skinny`.
@@ -103,14 +103,14 @@ struct CostModel {
   double doubling_up = 0.502;   // blocks placed while the last kernel runs spread unevenly
   double stagger_gain = 0.435;  // many small blocks end at different times, which keeps memory busy
   double stagger_steps = 3.45;  // below which that gain fades
-  double narrow_rows = 0.404;   // for a tile that leaves all of a warpgroup's rows unused
-  double skinny_per_block = 0.00036;
+  double narrow_rows = 0.403;   // for a tile that leaves all of a warpgroup's rows unused
+  double skinny_per_block = 0.000361;
   double skinny_memory_cost = 0.973;  // beside `wide`'s
   double unevenness = 0.204;          // of a multiprocessor's share of memory's rate, when some have more to read
 
   // The next kernel's gain from room beside this one, and more if there is room for all its blocks.
-  double tiled_head_start = 0.00446;
-  double tiled_whole_head_start = 0.239;
+  double tiled_head_start = 0.00434;
+  double tiled_whole_head_start = 0.359;
   double skinny_head_start = 0.121;
   double skinny_whole_head_start = 0.206;
 };

@@ -73,7 +73,7 @@ bool wins_in_a_chain(const Problem& problem) {
   const bool quantized = problem.a.format().quantized();
   const int values = static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.m))) * problem.k;
   return problem.chained &&
-         (problem.m <= (quantized ? 2 : 4) || (quantized ? problem.m <= 4 && values <= 12288 : values <= 16384));
+         (problem.m <= (quantized ? 2 : 4) || (quantized ? problem.m <= 4 && values <= 8192 : values <= 16384));
 }
 
 /// On the scale of the other Hopper kernels' estimates. In a chain, the kernel before hides all but the reading. Alone
