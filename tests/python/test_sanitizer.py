@@ -45,7 +45,7 @@ def test_every_kernel(device, kernel_prefix, share):
     ]
     row_major = (BARE["aligned"], BARE["transposed"])
     cases += [replace(bare_case(m, types=(t, t)), n=320, layouts=row_major) for t in (BF16, FP16) for m in (261, 13)]
-    cases += [replace(bare_case(13, types=types), k=1040) for types in OPERAND_PAIRS]  # rows of whole 16 bytes
+    cases += [replace(bare_case(7, types=types), k=1040) for types in OPERAND_PAIRS]  # rows of whole 16 bytes
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
     assert_table_reached(chosen, device, kernel_prefix)
     names = sorted(planner.kernel_names(device))

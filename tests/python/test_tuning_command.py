@@ -102,20 +102,20 @@ def tiny_model(folder, device, model_type, settings=(), **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "options", "flags", "residuals"),
+    ("model_type", "options", "flags"),
     [
-        ("llama", {}, "", 1),
-        ("qwen3", {}, "", 1),
-        ("gemma", {}, "", 0),
-        ("llama", {"weight_dtype": INT8}, "--a int8 --b int8", 0),
-        ("llama", {"input_scaling": None}, "--a bf16", 0),
+        ("llama", {}, ""),
+        ("qwen3", {}, ""),
+        ("gemma", {}, ""),
+        ("llama", {"weight_dtype": INT8}, "--a int8 --b int8"),
+        ("llama", {"input_scaling": None}, "--a bf16"),
     ],
 )
-def test_a_config_gives_what_the_converted_model_runs(device, capsys, tmp_path, model_type, options, flags, residuals):
+def test_a_config_gives_what_the_converted_model_runs(device, capsys, tmp_path, model_type, options, flags):
     run = cases_run_by(tiny_model(tmp_path, device, model_type, **options), device)
     assert tune(capsys, tmp_path, *flags.split(), "--tokens", 5, "--device", device)[0] == 0
     assert take_cases(device) == run
-    assert sum(case["addend"] for case in run) == residuals
+    assert sum(case["addend"] for case in run) == 2
 
 
 @pytest.mark.slow
@@ -150,21 +150,9 @@ def test_a_quantised_config_covers_what_the_loaded_model_runs(capsys, name):
     ] == []
 
 
-@pytest.mark.parametrize(
-    ("settings", "addend"),
-    [
-        (checkpoints.BLOCK, True),
-        (checkpoints.BLOCK | {"scale_fmt": "ue8m0"}, False),
-        ({"quant_method": "fbgemm_fp8"}, False),
-    ],
-)
-def test_no_residual_is_added_where_a_norm_cannot_quantise(tmp_path, settings, addend):
-    assert decoder_layers(saved(tmp_path, TINY | {"quantization_config": settings}))[-1].addend == addend
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_llama_8b_has_four_products(tmp_path, encoding):
-    shapes = [(6144, 4096, {}), (28672, 4096, {"gated": True}), (4096, 4096, {}), (4096, 14336, {"addend": True})]
+    shapes = [(6144, 4096, {}), (28672, 4096, {"gated": True}), *((4096, k, {"addend": True}) for k in (4096, 14336))]
     wanted = [Layer(n, k, constant_b=True, **traits) for n, k, traits in shapes]
     assert decoder_layers(saved(tmp_path, LLAMA_8B, encoding)) == wanted
 

@@ -45,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     given: dict[str, Any] = {name: getattr(args, name) for name in _TRAITS}
     given |= {name: DTYPES.get(getattr(args, name)) for name in ("a", "b", "out")}
     given = {name: value for name, value in given.items() if value is not None}
-    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target, given)))
+    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target)))
     for layer in layers:
         if layer.gated and layer.activated:
             raise Error(f"{layer} cannot exist: --activated is for a product with no gate. Tune the two kinds apart.")
@@ -73,11 +73,10 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _layers(target: str, given: dict[str, Any]) -> list[Layer]:
+def _layers(target: str) -> list[Layer]:
     if shape := re.fullmatch("([1-9][0-9]{0,99})x([1-9][0-9]{0,99})", target, re.IGNORECASE):
         return [Layer(int(shape[1]), int(shape[2]))]
-    fp8 = {DTYPES["e4m3"], DTYPES["e5m2"]}
-    return decoder_layers(Path(target), fp8={given[name] for name in ("a", "b") if name in given} <= fp8)
+    return decoder_layers(Path(target))
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

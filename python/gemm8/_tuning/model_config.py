@@ -12,20 +12,13 @@ from gemm8._error import Error
 from gemm8._modules.scheme import GROUP
 from gemm8._tuning.workload import Layer
 
-# What `gemm8.convert` fuses in each kind of model.
-_WHOLE_LAYER = ("llama", "mistral", "qwen2", "qwen3")
-_GATE_AND_UP = (*_WHOLE_LAYER, "qwen3_moe")
-_QUERY_KEY_VALUE = (*_GATE_AND_UP, "mixtral")
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}
 _A_LAYER = "model.layers.0.mlp.down_proj"  # whose quantisation stands for all
 _WAY_OUT = "Give the weights' shapes instead, or run the model under gemm8.autotune()."
 
 
-def decoder_layers(path: Path, *, fp8: bool = True) -> list[Layer]:
-    """As a converted model runs them. `path` is the file, or the folder that holds it.
-
-    `fp8` is false if the tokens or the weights are known to have another type, whatever the config says.
-    """
+def decoder_layers(path: Path) -> list[Layer]:
+    """As a converted model runs them, if its layers are built like Llama's. `path` is the file, or its folder."""
     path = path / "config.json" if path.is_dir() else path
     whole = _read(path)
     config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
@@ -44,20 +37,15 @@ def decoder_layers(path: Path, *, fp8: bool = True) -> list[Layer]:
     queries, keys = heads * head, size("num_key_value_heads", heads) * head
     published = find_format(path.parent, whole)
     recipe = Recipe("row", "row") if published is None else published.recipe(_A_LAYER, f"{_A_LAYER}.weight")
-    kind = config.get("model_type")
-    joined = kind in _QUERY_KEY_VALUE and (recipe.scaling != "block" or queries % GROUP == keys % GROUP == 0)
+    joined = recipe.scaling != "block" or queries % GROUP == keys % GROUP == 0
     layers = [Layer(queries + 2 * keys, width)] if joined else [Layer(queries, width), Layer(keys, width)]
-    layers += [Layer(2 * hidden, width, gated=True) if kind in _GATE_AND_UP else Layer(hidden, width)]
-    # A fused layer's down projection adds the residual. Attention's is added by the norm that follows it.
-    adds_residual = kind in _WHOLE_LAYER and fp8 and _norms_quantise(recipe)
-    layers += [Layer(width, queries), Layer(width, hidden, addend=adds_residual)]
+    layers += [
+        Layer(2 * hidden, width, gated=True),
+        Layer(width, queries, addend=True),
+        Layer(width, hidden, addend=True),
+    ]
     out = _DTYPES.get(str(whole.get("dtype") or whole.get("torch_dtype")), torch.bfloat16)
     return _as_stored([replace(layer, out=out, constant_b=True) for layer in layers], recipe)
-
-
-def _norms_quantise(recipe: Recipe) -> bool:
-    """Whether a norm can quantise the layers' inputs, without which a decoder layer is not fused as a whole."""
-    return recipe.inputs in ("row", "group") and not recipe.power_of_two and recipe.amax_limit is None
 
 
 def _as_stored(layers: list[Layer], recipe: Recipe) -> list[Layer]:

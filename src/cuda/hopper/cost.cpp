@@ -110,7 +110,8 @@ struct Launch {
   /// The tensor cores' time for a step, with the additions that they do not hide.
   double multiplying() const {
     const int scaling = variant.sum == Sum::group_scaled ? 3 : variant.sum == Sum::block_scaled ? 1 : 0;
-    const double width = variant.tile_n * variant.tile_m / 128.0, parts = variant.columns() / variant.part_columns();
+    const double width = variant.tile_n * variant.tile_m / 128.0;
+    const int parts = variant.columns() / variant.part_columns();
     if (variant.wide())
       return slower(model.wide_step + model.wide_step_scaled * scaling,
                     (model.wide_step_per_column + model.scaling_per_column * scaling) * width +

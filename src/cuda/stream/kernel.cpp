@@ -36,7 +36,7 @@ SharedLayout lay_out(const Problem& problem, const Config& config, const Cast* c
 
   SharedLayout layout{};
   layout.stage_bytes =
-      config.tile_n * static_cast<int>(problem.weights[0].b.format().bytes_of(steps.in_stage * kGroup)) +
+      config.tile_n * steps.in_stage * static_cast<int>(problem.weights[0].b.format().bytes_of(kGroup)) +
       (weight_scales_vary(problem) ? static_cast<int>(sizeof(StageScales)) : 0);
   layout.token_pitch = steps.count * kGroup * kTokenBytes + 16;  // which puts neighbouring tokens in other banks
   const int token_bytes = problem.m * layout.token_pitch;
