@@ -399,6 +399,18 @@ def test_a_change_after_fusion_takes_effect(device, monkeypatch, change):
     assert not torch.equal(fused(x), before)
 
 
+def test_a_deprecated_keyword_is_still_renamed():
+    class Renaming(Parts):
+        @importlib.import_module("transformers.utils.deprecation").deprecate_kwarg("old", "99", new_name="factor")
+        def forward(self, x, factor=1, **kwargs):
+            return self.b(F.relu(self.a(x))) * factor
+
+    pair = list(fused_and_unfused(Renaming()))
+    assert assert_agree(*pair, tokens(), factor=2) == [MLP]
+    with pytest.warns(FutureWarning, match="old"):
+        assert assert_agree(*pair, tokens(), old=2) == [LINEAR, LINEAR]
+
+
 def test_a_hook_that_is_removed_or_empty_costs_nothing():
     (fused, unfused), x = fused_and_unfused(Layer()), tokens()
     with fused.norm.register_forward_hook(lambda _, args, out: out):

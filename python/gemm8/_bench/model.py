@@ -161,7 +161,7 @@ class _LayerCache:
 
     layer: Any
 
-    def update(self, keys: Tensor, values: Tensor, _index: int) -> Any:
+    def update(self, keys: Tensor, values: Tensor, _index: int, **_: Any) -> Any:
         return self.layer.update(keys, values)
 
 

@@ -1,5 +1,6 @@
 """Fewer launches and Python calls for any block, found by reading the code of its `forward`.
 
+    wrappers  the `forward` that an author wrote, under transformers' decorators
     source    the syntax tree of a function, checked against the code that runs
     facts     what is known of a block before it is called, and the checks that it still holds
     reader    a `forward`, with its children's, as one flat list of `lines`

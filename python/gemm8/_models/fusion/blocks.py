@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -59,4 +59,6 @@ def fused_class(unfused: Any) -> type[Fused]:
     forward.__code__ = forward.__code__.replace()
     functools.update_wrapper(forward, unfused.forward)  # transformers reads signatures.
     # It keeps the name, by which transformers and accelerate find a model's blocks.
-    return type(unfused.__name__, (Fused, unfused), {"_unfused": unfused, "forward": forward})
+    kind: Any = type(unfused.__name__, (Fused, unfused), {"_unfused": unfused, "forward": forward})
+    kind._fused_forward = kind.forward  # which its base may have wrapped
+    return cast(type[Fused], kind)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from gemm8._models.fusion import pickling
+from gemm8._models.fusion import pickling, wrappers
 from gemm8._models.fusion.blocks import Fused
 from gemm8._models.fusion.program import programs_for
 from gemm8._modules import offload, roles
@@ -47,7 +47,7 @@ def _children_first(module: Module, seen: set[Module]) -> Iterator[Module]:
 def _could_fuse(module: Module) -> bool:
     kind = type(module)
     # A subclass must be no event for its base, and must be copied in the usual way.
-    if type(kind) not in (type, abc.ABCMeta) or any("__init_subclass__" in vars(each) for each in kind.mro()[:-1]):
+    if type(kind) not in (type, abc.ABCMeta) or not wrappers.takes_subclasses_quietly(kind):
         return False
     if any(getattr(kind, name, None) is not getattr(Module, name, None) for name in _COPYING):
         return False

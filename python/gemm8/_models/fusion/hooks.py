@@ -8,7 +8,6 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 _RECORDING = "transformers.utils.output_capturing"
-_FORCING = "transformers.integrations.accelerate", "wrapped", ("child_module_names", "forward_func")
 
 
 def is_watched(module: Module) -> bool:
@@ -21,7 +20,12 @@ def is_watched(module: Module) -> bool:
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             if not _is_idle(hook):
                 return True
-    return module._compiled_call_impl is not None
+    return module._compiled_call_impl is not None or ("_kernel_funcs" in state and has_hub_kernels(module))
+
+
+def has_hub_kernels(module: Module) -> bool:
+    """Hugging Face's `kernelize` replaces the `forward` of hidden children, to which a decorator routes calls."""
+    return any(is_watched(function) for function in module.__dict__.get("_kernel_funcs", {}).values())
 
 
 def _nothing() -> None:
@@ -48,13 +52,3 @@ def _is_recording(hook: Any) -> bool:
         return False
     names = () if is_compiling() else hook.__code__.co_freevars
     return "key" not in names or hook.__closure__[names.index("key")].cell_contents in wanted
-
-
-def without_forced_hooks(function: Any) -> tuple[Any, list[str]]:
-    """Sees through transformers' `force_accelerate_hooks`. Also returns the children whose hooks that would run."""
-    if isinstance(function, FunctionType) and function.__closure__:
-        code = function.__code__
-        if (function.__globals__.get("__name__"), code.co_name, code.co_freevars) == _FORCING:
-            children, inner = (cell.cell_contents for cell in function.__closure__)
-            return inner, children
-    return function, []

@@ -16,8 +16,9 @@ from torch.nn import Module
 from gemm8._models.fusion import patterns, steps
 from gemm8._models.fusion.facts import Facts
 from gemm8._models.fusion.lines import FLOAT32, Branch, Line, Product, products_in
-from gemm8._models.fusion.reader import Reader, unfused_class
+from gemm8._models.fusion.reader import Reader
 from gemm8._models.fusion.source import UnreadableError
+from gemm8._models.fusion.wrappers import unfused_class
 
 _INDENT = "    "
 _serial_numbers = itertools.count()

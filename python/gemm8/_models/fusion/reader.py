@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.nn import Module, ModuleList, Sequential
 
-from gemm8._models.fusion import hooks
+from gemm8._models.fusion import hooks, wrappers
 from gemm8._models.fusion.facts import UNKNOWN, Facts, Known, is_a_primitive, is_plain
 from gemm8._models.fusion.lines import Branch, Line, Product, Statement, name_of, variable
 from gemm8._models.fusion.source import UnreadableError, definition
@@ -43,12 +43,6 @@ _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.List, ast
 _FRAGMENTS = (ast.Starred, ast.Slice, ast.FormattedValue)
 
 Keywords = list[tuple[str | None, ast.expr]]  # None is for `**`
-
-
-def unfused_class(module: Module) -> type[Module]:
-    """The one that its author wrote."""
-    kind: type[Module] = vars(type(module)).get("_unfused", type(module))
-    return kind
 
 
 @dataclass
@@ -76,7 +70,7 @@ class Reader:
         self.lines: list[Line] = []
         self.optional: list[str] = []  # the parameters that default to None, and that the code compares with it
         self._block, self._absent = block, absent
-        self.function = hooks.without_forced_hooks(unfused_class(block).forward)[0]
+        self.function, _, self._deprecated = wrappers.unwrapped(wrappers.unfused_class(block).forward)
         self._extra_keywords: str | None = None  # the name of the block's `**kwargs`
 
     def read(self) -> None:
@@ -89,12 +83,15 @@ class Reader:
         self._defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
         atoms: dict[str, ast.expr] = {name: _NONE if name in self._absent else variable(name) for name in names}
         atoms[names[0]] = block = self.facts.module(self._block, names[0])
-        self._forward(block.id)
         for name in self._absent:
             self.facts.need(f"{name} is None")
         if given.kwarg:
             self._extra_keywords = given.kwarg.arg
             atoms[given.kwarg.arg] = ast.Dict([None], [variable(given.kwarg.arg)])
+        elif self._deprecated:
+            raise UnreadableError  # Only the decorator would take such a keyword.
+        self._forward(block.id, [(None, _NONE)])
+        self.facts.need(f"not {self.facts.constant(hooks.has_hub_kernels)}({block.id})")
         self.lines.append(Statement(ast.Return(self._body(function, tree, home, atoms, 0))))
 
     def _body(self, function: Any, tree: ast.FunctionDef, home: ModuleType, atoms: dict[str, Any], depth: int) -> Any:
@@ -426,24 +423,28 @@ class Reader:
             return variable(result)
         if isinstance(module, (Frozen, Experts)) or any(each.dim() > 1 for each in module.parameters(recurse=False)):
             raise UnreadableError  # It is a product of some other kind, which no pattern takes.
-        kind = type(module)
-        if kind is not unfused_class(module):
-            if getattr(kind.forward, "__wrapped__", None) is not unfused_class(module).forward:
-                raise UnreadableError  # Someone has patched the fused class.
-            self._keeps_forward(kind)
-        return self._inline(self._forward(name), [variable(name), *arguments], keywords, depth)
+        if wrappers.is_patched(type(module)):
+            raise UnreadableError
+        self._keeps_forward(type(module))
+        function = self._forward(name, keywords)
+        return self._inline(function, [variable(name), *arguments], keywords, depth)
 
     def _keeps_forward(self, kind: type[Module]) -> None:
         self.facts.check(f"{self.facts.constant(kind)}.forward is {self.facts.constant(kind.forward)}")
 
-    def _forward(self, name: str) -> Any:
-        kind = unfused_class(self.facts.known[name].value)
-        function, forced = hooks.without_forced_hooks(kind.forward)
+    def _forward(self, name: str, keywords: Keywords) -> Any:
+        kind = wrappers.unfused_class(self.facts.known[name].value)
+        function, children, deprecated = wrappers.unwrapped(kind.forward)
         if not isinstance(inspect.getattr_static(kind, "forward"), FunctionType):
             raise UnreadableError
         self._keeps_forward(kind)
-        for child in forced:
+        for child in children:
             self.facts.need(f"{offload.HOOK!r} not in {name}.{child}.__dict__")
+        for old in deprecated:
+            if old in dict(keywords) or old in inspect.signature(function).parameters:
+                raise UnreadableError
+            if None in dict(keywords) and self._extra_keywords:
+                self.facts.need(f"{old!r} not in {self._extra_keywords}")
         return function
 
     def _inline(self, function: Any, arguments: list[ast.expr], keywords: Keywords, depth: int) -> ast.expr:
