@@ -111,6 +111,27 @@ TEST(Planner, WalksNoLongWeightInTilesOfSixteenRows) {
   EXPECT_GE(choose(problem, kH100).config.tile_n, 32);
 }
 
+TEST(Planner, GivesFewTokensNoTallTurnedTile) {
+  for (const int m : {1, 16, 64})
+    for (const auto& [n, k] : {std::pair(6144, 4096), {28672, 4096}, {7168, 8192}, {8192, 3584}}) {
+      const Config config = choose(problem_of(m, n, k), kH100).config;
+      EXPECT_FALSE(config.kernel.starts_with("turned") && config.tile_n > 64) << to_string(config);
+    }
+}
+
+TEST(Planner, QuantizesASmallOutputByGroupsInTheSameLaunch) {
+  for (const bool gated : {false, true})
+    for (const int m : {3, 29, 150}) {
+      Problem problem = problem_of(m, 300, 528);
+      problem.out.dtype = DType::e4m3;
+      problem.out_group_scales.present = true;
+      if (gated) problem.activation = {.curve = Curve::swish, .gated = true}, problem.weights[1] = problem.weights[0];
+      const Config config = choose(problem, kH100).config;
+      const auto& kernel = *std::ranges::find(kernel_table(), config.kernel, &Kernel::name);
+      EXPECT_TRUE(kernel->writes_group_scales(problem, config)) << to_string(config);
+    }
+}
+
 TEST(Planner, CountsTheOutputsWork) {
   const auto estimate = [](const Problem& problem) {
     return std::ranges::min(candidates(problem, kH100), {}, &Candidate::microseconds).microseconds;

@@ -157,6 +157,9 @@ struct Launch {
     const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2 + heat;
     const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
                                            : model.turned_tile + model.turned_tile_per_column * width);
+    // `turned` leaves a tile's stores to the producer, and the next tile's steps must be long enough to hide them.
+    const double unhidden_stores =
+        variant.turned() ? model.unhidden_store_per_column * width * std::max(0.0, 1 - steps / 4) : 0;
     const double finish = finishing() * width *
                           (variant.wide()            ? 1
                            : variant.row_parts() > 1 ? model.two_part_finish_cost
@@ -165,7 +168,7 @@ struct Launch {
     const double idle = tiles - all_tiles / config.blocks;
     const double waves = splits_last_wave ? tiles - model.split_wave_gain - model.last_wave_gain * (idle - 0.5)
                                           : tiles - (tiles > 1 ? model.last_wave_gain * idle : 0);
-    const double work = waves * steps * step + (tiles - 1) * (between + finish);
+    const double work = waves * steps * step + (tiles - 1) * (between + unhidden_stores + finish);
 
     const double start = variant.wide()                 ? model.wide_start
                          : variant.rows() == kWgmmaRows ? model.lone_start
@@ -176,6 +179,9 @@ struct Launch {
                   finish * model.last_finish_cost + model.tiled_per_block * config.blocks -
                   head_start(1, model.tiled_head_start, model.tiled_whole_head_start);
     if (tokens <= kWarpRows && variant.wide()) time += model.few_tokens;
+    // Few tokens give such tall tiles to only some multiprocessors, which cannot keep memory as busy as all would.
+    if (problem.m <= kWgmmaRows && variant.turned() && variant.rows() > kWgmmaRows)
+      time += model.turned_few_tokens_cost * memory();
     if (config.splits > 1)
       time += model.split_start + model.split_per_column * width * std::log2(config.splits);
     else if (items.cluster > 1)
@@ -219,7 +225,7 @@ struct Launch {
 
   /// Of the launch that quantises an fp32 output by groups, where the epilogue cannot.
   double second_pass() const {
-    constexpr double kLaunch = 2.5, kBytesEach = 9, kBytesPerUs = 3e6;
+    constexpr double kLaunch = 4, kBytesEach = 9, kBytesPerUs = 3e6;
     if (!problem.out_group_scales.present || holds_whole_groups(variant, problem, config)) return 0;
     return kLaunch + kBytesEach * segments.entries * segments.rows * problem.n / kBytesPerUs;
   }

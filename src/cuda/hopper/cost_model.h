@@ -67,7 +67,9 @@ struct CostModel {
   double turned_tile_per_column = 0.00268;
   double drain_per_column = 0.0059;
   double turned_drain_per_column = 0.00696;
-  double few_tokens = 0.318;  // with which the other families end sooner than `wide`
+  double few_tokens = 0.318;             // with which the other families end sooner than `wide`
+  double turned_few_tokens_cost = 0.15;  // of memory's time
+  double unhidden_store_per_column = 0.0156;
   double pair_start = 0.0516;
   double square_start = 0.121;
   double split_start = 0.0146;
