@@ -5,14 +5,13 @@
 
 namespace gemm8::detail::ptx {
 
-/// Writes `Bytes`, of which the first `count` are read and the rest are zeros. Both addresses are aligned to `Bytes`.
+/// Both addresses are aligned to `Bytes`. Only a copy of 16 can pass L1 by.
 template <int Bytes>
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, int count) {
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
   if constexpr (Bytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(count)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
 }
 
 /// Waits for this thread's own copies.

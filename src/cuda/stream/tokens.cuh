@@ -83,8 +83,12 @@ class TokenFetcher {
     } else {
 #pragma unroll 1
       for (int byte = share_.first; byte < padded; byte += share_.stride) {
-        const int count = min(max(job_.k - byte / kTokenBytes, 0), kRun);
-        ptx::copy_async<kRun>(share_.row + byte, source_ + (count > 0 ? byte / kTokenBytes : 0), count);
+        const char* from = source_ + byte / kTokenBytes;
+        const int left = job_.k - byte / kTokenBytes;
+        if (left >= kRun)
+          ptx::copy_async<kRun>(share_.row + byte, from);
+        else  // K is a multiple of 4
+          *ptx::shared_pointer<uint2>(share_.row + byte) = {left > 0 ? *reinterpret_cast<const unsigned*>(from) : 0, 0};
       }
     }
     const auto copy_terms = [&](int offset, const char* terms) {
@@ -101,7 +105,7 @@ class TokenFetcher {
     const bool aligned = reinterpret_cast<std::uintptr_t>(from) % kRunBytes == 0;
     const int bytes = job_.k * kTokenBytes, whole = aligned ? min(bytes & -kRunBytes, end) : 0;
 #pragma unroll 1
-    for (; byte < whole; byte += stride) ptx::copy_async<kRunBytes>(to + byte, from + byte, kRunBytes);
+    for (; byte < whole; byte += stride) ptx::copy_async<kRunBytes>(to + byte, from + byte);
 #pragma unroll 1
     for (; byte < end; byte += stride) [[unlikely]]
       copy_odd_run(to + byte, from + byte, bytes - byte);
