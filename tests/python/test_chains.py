@@ -191,7 +191,8 @@ def test_any_chain_has_the_same_bits_however_it_is_queued(device, case_numbers):
                 with doing("in a graph"):
                     x.copy_(inputs[turn])
                     assert_same_bits(replay(), wanted[turn])
+        del replay
+        torch.cuda.empty_cache()  # Each graph has a pool of its own, and fifty of them take gigabytes.
 
     draw.for_each(case_numbers if device.type == "cuda" else case_numbers[::5], check)
-    torch.cuda.empty_cache()  # Each graph had a pool of its own.
     assert sum(told_apart) > len(told_apart) / 2, "most chains lose their input"

@@ -21,10 +21,12 @@ SHAPES = (Case(300, 270, 400), Case(61, 137, 2050), Case(5, 200, 2100), Case(20,
 some_types = pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16, INT8), (FP32, FP32)], ids=name_of)
 
 
-def each_family(device, prefix, check, **traits):
+def each_family(device, prefix, check, second_output=False, **traits):
     """Calls `check(product)` with a plan forced: one for each tile, with and without a split."""
     cases = [replace(shape, **traits) for shape in SHAPES]
     chosen = runs(cases, device, prefix, lambda case, config: (case.batches, config.kernel, config.splits > 1))
+    if second_output:  # The planner never gives one to these.
+        chosen = [run for run in chosen if not run.config.kernel.startswith(("turned", "stream"))]
     products = {case: Product(case, device) for case in {run.case for run in chosen}}
 
     def forced(run):
@@ -54,7 +56,7 @@ def test_a_second_output_leaves_the_first_unrounded(device, kernel_prefix, types
     def check(product):
         assert_within(run_with_second_output(product, LAYOUTS[layout])[0], product.expected)
 
-    each_family(device, kernel_prefix, check, types=types, bias=BF16)
+    each_family(device, kernel_prefix, check, second_output=True, types=types, bias=BF16)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def test_the_epilogue_goes_on_from_the_rounded_product(device, kernel_prefix, tr
         with doing("with no second output"):
             assert_same_bits(gemm8.scaled_mm(**product.arguments(), round_before_bias=True), out)
 
-    each_family(device, kernel_prefix, check, bias=BF16, **traits)
+    each_family(device, kernel_prefix, check, second_output=True, bias=BF16, **traits)
 
 
 @pytest.mark.parametrize(("k", "rounds", "wanted"), [(257, False, 1), (257, True, 0), (0, True, -256)])

@@ -145,10 +145,23 @@ class ArchitectureCase:
 
     @torch.no_grad()
     def _decoder_step(self, model: Any, device: torch.device) -> Callable[[int], Tensor]:
+        from transformers import DynamicCache
+
         shape, generator = (1, _CONTEXT if self.count == 1 else self.count), torch.Generator(device).manual_seed(0)
         ids = torch.randint(model.config.vocab_size, shape, generator=generator, device=device)
         if self.count > 1:
-            return torch.no_grad()(lambda _copy: model(ids, use_cache=True, logits_to_keep=1).logits)
+            # A new sliding cache copies its window's size from the host, which a graph cannot capture. The prompt is
+            # shorter than the window, so a plain cache holds the same.
+            slides = "sliding_attention" in (getattr(model.config, "layer_types", None) or ())
+
+            @torch.no_grad()
+            def prefill(_copy: int) -> Tensor:
+                logits: Tensor = model(
+                    ids, past_key_values=DynamicCache() if slides else None, use_cache=True, logits_to_keep=1
+                ).logits
+                return logits
+
+            return prefill
         cache = model(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
         states = [(vars(layer), dict(vars(layer))) for layer in cache.layers]
 
