@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gemm8._models.fusion.lines import name_of, variable
+from gemm8._models.fusion.source import assigned_attributes, is_a_primitive
 
 UNKNOWN: Any = object()
 
@@ -39,11 +40,6 @@ def is_plain(value: Any) -> bool:
     return type(value) in _SCALARS and not (isinstance(value, float) and not math.isfinite(value))
 
 
-def is_a_primitive(function: FunctionType) -> bool:
-    """PyTorch's and gemm8's own functions are never read."""
-    return f"{function.__module__}.".startswith(("torch.", "gemm8."))
-
-
 class Facts:
     """`checks` are about the block, in an order in which each is safe to evaluate. `needs` are about one call."""
 
@@ -54,6 +50,7 @@ class Facts:
         self.needs: dict[str, None] = {}
         self.known: dict[str, Known] = {}  # by variable
         self._changing: set[int] = set()  # the objects that unread code has had its hands on
+        self._assigned: set[str] = set()  # the attributes that such code is seen to assign
         self._numbers = itertools.count()
 
     def snapshot(self) -> dict[str, Any]:
@@ -79,8 +76,13 @@ class Facts:
         return variable(name)
 
     def child(self, parent: str, key: str) -> ast.Name | None:
-        child = self.known[parent].value._modules.get(key)
+        owner = self.known[parent].value
+        child = None if self._is_reassigned(owner, key) else owner._modules.get(key)
         return None if child is None else self.module(child, f"{parent}._modules.get({key!r})")
+
+    def _is_reassigned(self, owner: object, name: str) -> bool:
+        """Children, functions and `training` are taken to outlast unread code, unless it is seen to assign them."""
+        return name in self._assigned and id(owner) in self._changing
 
     def check(self, condition: str) -> None:
         self.checks[condition] = None
@@ -123,18 +125,23 @@ class Facts:
 
     def hand_over(self, atom: ast.expr) -> None:
         """Unread code gets this value, and may change its attributes before the lines after it read them."""
+        functions: list[Any] = []
+        classes: set[type] = set()
         for node in ast.walk(atom):
             value = self.peek(node) if isinstance(node, ast.Name) else UNKNOWN
-            value = value.__self__ if inspect.ismethod(value) else value
+            function, value = (value.__func__, value.__self__) if inspect.ismethod(value) else (value, value)
+            functions.append(type(function).forward if isinstance(function, Module) else function)
+            classes.update(type(value).__mro__ if isinstance(value, Module) else ())
             if isinstance(value, FunctionType) and not is_a_primitive(value):  # It may set its own globals.
                 self._changing.add(id(sys.modules.get(value.__module__)))
             elif value is not UNKNOWN and not is_plain(value) and not isinstance(value, (ModuleType, Tensor)):
                 self._changing.update(map(id, value.modules() if isinstance(value, Module) else [value]))
+        self._assigned |= assigned_attributes([each for each in functions if type(each) is FunctionType], classes)
 
     def attribute(self, atom: ast.expr, name: str) -> Known | None:
         """Only what is stored. A property may compute anything."""
         known = self.of(atom)
-        if known is None or is_plain(known.value):
+        if known is None or is_plain(known.value) or self._is_reassigned(known.value, name):
             return None
         owner, source = known.value, f"{known.source}.{name}"
         if isinstance(owner, Tensor):

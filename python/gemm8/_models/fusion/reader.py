@@ -20,9 +20,9 @@ import torch
 from torch.nn import Module, ModuleList, Sequential
 
 from gemm8._models.fusion import hooks, wrappers
-from gemm8._models.fusion.facts import UNKNOWN, Facts, Known, is_a_primitive, is_plain
+from gemm8._models.fusion.facts import UNKNOWN, Facts, Known, is_plain
 from gemm8._models.fusion.lines import Branch, Line, Product, Statement, name_of, variable
-from gemm8._models.fusion.source import UnreadableError, definition
+from gemm8._models.fusion.source import UnreadableError, definition, is_a_primitive
 from gemm8._modules import offload
 from gemm8._modules.experts import Experts
 from gemm8._modules.frozen import Frozen
@@ -223,7 +223,8 @@ class Reader:
         if (type(container).__iter__, type(container).__getitem__) not in ways or None in container._modules.values():
             return None
         self.facts.check(f"[*{name}._modules] == {list(container._modules)!r}")
-        return [self.facts.child(name, key) or _NONE for key in container._modules]
+        children = [self.facts.child(name, key) for key in container._modules]
+        return [each for each in children if each] if all(children) else None
 
     def _atom(self, node: ast.expr, frame: _Frame) -> ast.expr:
         """Adds the lines that compute an expression."""

@@ -1,15 +1,17 @@
 """The syntax tree of a function, if its source is at hand and is what the function was compiled from."""
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 
 _FRAME_READERS = frozenset({"locals", "globals", "vars", "dir", "eval", "exec", "super", "_getframe", "currentframe"})
+_SWITCHES = frozenset({"setattr", "set_grad_enabled"})  # They undo what was checked at the start of the call.
 
 
 class UnreadableError(Exception):
@@ -27,6 +29,31 @@ def definition(function: object) -> tuple[ast.FunctionDef, ModuleType]:
     if found is None:
         raise UnreadableError
     return found, home
+
+
+def is_a_primitive(function: FunctionType) -> bool:
+    """PyTorch's and gemm8's own functions are never read."""
+    return f"{function.__module__}.".startswith(("torch.", "gemm8."))
+
+
+def assigned_attributes(functions: Collection[FunctionType], classes: Collection[type]) -> set[str]:
+    """The attributes that they assign, or that the global functions and the classes' methods which they name do."""
+    names: set[str] = set()
+    queue = list(functions)
+    for function in queue:
+        found = [getattr(function, "__wrapped__", None)]
+        for code in (function.__code__, *_codes(function.__code__)):
+            names |= _assigned_in(code)
+            found += [vars(kind).get(name) for kind in classes for name in code.co_names]
+            found += [] if is_a_primitive(function) else map(function.__globals__.get, code.co_names)
+        queue += {each for each in found if type(each) is FunctionType and each not in queue}
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    spelt = [each for each in code.co_consts if isinstance(each, str)] if "setattr" in code.co_names else []
+    return frozenset([*spelt, *(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")])
 
 
 @functools.lru_cache(maxsize=16)
@@ -50,7 +77,7 @@ def _first_line(node: ast.FunctionDef) -> int:
 
 def _is_plain(code: CodeType) -> bool:
     """A function that looks at its own frame, or yields, would mean something else inside another."""
-    return not code.co_flags & inspect.CO_GENERATOR and _FRAME_READERS.isdisjoint(code.co_names)
+    return not code.co_flags & inspect.CO_GENERATOR and (_FRAME_READERS | _SWITCHES).isdisjoint(code.co_names)
 
 
 def _functions(node: ast.AST) -> Iterator[ast.FunctionDef]:

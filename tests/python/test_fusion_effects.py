@@ -1,0 +1,85 @@
+"""A fused block keeps what its code does beside the arithmetic: changes of state, strides and aliases."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from test_fusion_patterns import Applying, assert_agree, fused_and_unfused, tokens
+
+
+class Switching(Applying):
+    def __init__(self, function):
+        super().__init__(function)
+        self.choices, self.activate = nn.ModuleList([nn.Tanh()]), F.relu
+
+    def choose(self, index):
+        self.act = self.choices[index]
+
+    def choose_first(self):
+        for index in range(1):
+            self.choose(index)
+
+    def choose_tanh(self):
+        self.activate = torch.tanh
+
+    def choose_by_name(self):
+        setattr(self, "act", self.choices[0])  # noqa: B010
+
+
+def enable_dropout(model):
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.train()
+
+
+def dropout_that_is_switched_on(self, x):
+    self.drop.train()
+    return self.b(self.drop(F.relu(self.a(x))))
+
+
+def dropout_that_a_function_switches_on(self, x):
+    enable_dropout(self)
+    return self.b(self.drop(F.relu(self.a(x))))
+
+
+def a_child_that_is_replaced(self, x):
+    self.choose_first()
+    return self.b(self.act(self.a(x))) + x
+
+
+def a_child_that_is_replaced_by_name(self, x):
+    self.choose_by_name()
+    return self.b(self.act(self.a(x))) + x
+
+
+def a_function_that_is_replaced(self, x):
+    self.choose_tanh()
+    return self.b(self.activate(self.a(x)))
+
+
+def gradients_that_are_switched_on(self, x):
+    torch.set_grad_enabled(True)
+    [gradient] = torch.autograd.grad(self.b(F.silu(self.a(x.requires_grad_()))).sum(), x)
+    torch.set_grad_enabled(False)
+    return gradient
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        dropout_that_is_switched_on,
+        dropout_that_a_function_switches_on,
+        a_child_that_is_replaced,
+        a_child_that_is_replaced_by_name,
+        a_function_that_is_replaced,
+        gradients_that_are_switched_on,
+    ],
+)
+def test_what_a_call_changes_takes_effect_in_that_call(device, function):
+    assert_agree(*fused_and_unfused(own_class(Switching)(function), device), tokens(device))
+
+
+def own_class(base):
+    """Blocks of one class share programs, so one that is left unfused could hide the next."""
+    return type(base.__name__, (base,), {})
