@@ -83,3 +83,39 @@ def test_what_a_call_changes_takes_effect_in_that_call(device, function):
 def own_class(base):
     """Blocks of one class share programs, so one that is left unfused could hide the next."""
     return type(base.__name__, (base,), {})
+
+
+def a_sum_with_the_strides_of_its_residual(self, x):
+    x = x.transpose(1, 2).contiguous().transpose(1, 2)
+    x = x + self.b(F.gelu(self.a(self.norm(x))))
+    return (x + self.c(x)).transpose(1, 2).view(3, -1)
+
+
+def two_branches_with_the_strides_of_their_residual(self, x):
+    x = x.transpose(1, 2).contiguous().transpose(1, 2)
+    return (x + (self.b(F.relu(self.a(x))) + self.c(x))).permute(0, 2, 1).view(3, -1)
+
+
+def the_heads_of_one_token(self, x):
+    x = x[:, :1]
+    q, k = self.a(x).view(3, 1, 4, 8), self.b(x).view(3, 1, 4, 8)
+    return q.transpose(1, 2).view(12, 8) * k.transpose(1, 2).view(12, 8)
+
+
+def a_write_through_contiguous(self, x):
+    q, k = self.a(x), self.b(x)
+    q.contiguous().mul_(2)
+    return q * k
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        a_sum_with_the_strides_of_its_residual,
+        two_branches_with_the_strides_of_their_residual,
+        the_heads_of_one_token,
+        a_write_through_contiguous,
+    ],
+)
+def test_code_that_counts_on_strides_keeps_them(device, function):
+    assert_agree(*fused_and_unfused(own_class(Applying)(function), device), tokens(device))

@@ -224,8 +224,27 @@ def _takes_any_strides(block: _Block, line: Line, name: str, is_only_reader: boo
         return False
     if method in _RESHAPES and is_only_reader and not _needs_to_be_dense(block, line.target):
         return method != "view" or _view_as_reshape(block, line)
-    # The result of a transposition or a cut is not contiguous in the original either.
-    return method in (*_REORDERINGS, "contiguous", "dtype") or block.cut(line) is not None
+    if method == "contiguous":  # In the original it is no copy, so other readers see what is written to it.
+        return is_only_reader
+    # The result of a transposition or a cut is seldom contiguous in the original either.
+    if method in _REORDERINGS:
+        return not _is_reordered_and_viewed(block, name)
+    return method == "dtype" or block.cut(line) is not None
+
+
+def _is_reordered_and_viewed(block: _Block, name: str) -> bool:
+    """Whether such a `view` works depends on this tensor's strides, which elementwise operations hand on."""
+    reached, reordered = {name}, set[str]()
+    for line in block.lines:
+        if isinstance(line, Statement) and reached.intersection(line.reads):
+            owner, method = block.method(line)
+            if method == "view" and owner in reordered:
+                return True
+            if method in (*_REORDERINGS, *_RESHAPES) or formulas.operation(line.value, block.facts):
+                reached.update(line.writes)
+                if method in _REORDERINGS or reordered.intersection(line.reads):
+                    reordered.update(line.writes)
+    return False
 
 
 def _view_as_reshape(block: _Block, line: Statement) -> bool:
@@ -274,6 +293,8 @@ def _regrouped_sum(block: _Block) -> bool:
         total = inner.writes[0]
         outer = block.only_reader(total)
         if outer and (others := _sum(outer)) and block.is_quiet(inner, outer):
+            if _is_reordered_and_viewed(block, total):
+                continue  # A sum has the strides of its first term.
             early, late = sorted(terms, key=lambda name: block.lines.index(block.writer[name]))
             x = others[1] if others[0] == total else others[0]
             if _takes_a_residual(block, x):
@@ -294,7 +315,7 @@ def _residual(block: _Block) -> bool:
         terms = _sum(line)
         for result, residual in (terms, terms[::-1]) if terms else ():
             product = _takes_a_residual(block, result)
-            if product and block.is_quiet(product, line):
+            if product and block.is_quiet(product, line) and not _is_reordered_and_viewed(block, line.writes[0]):
                 block.remove([product])
                 block.lines[block.lines.index(line)] = product
                 product.residual, product.writes = residual, list(line.writes)
