@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from test_fusion_patterns import Applying, assert_agree, fused_and_unfused, tokens
+from test_fusion_patterns import Applying, a_gate_written_backwards, assert_agree, fused_and_unfused, tokens
 
 
 class Switching(Applying):
@@ -119,3 +119,35 @@ def a_write_through_contiguous(self, x):
 )
 def test_code_that_counts_on_strides_keeps_them(device, function):
     assert_agree(*fused_and_unfused(own_class(Applying)(function), device), tokens(device))
+
+
+def two_layers(self, x):
+    return self.a(x) * self.b(x)
+
+
+def load_a_static_scale(model):
+    model.b.load_state_dict({**model.b.state_dict(), "input_scale": torch.tensor([1e-3])})
+
+
+@pytest.mark.parametrize("function", [two_layers, a_gate_written_backwards])
+@pytest.mark.parametrize(
+    "change",
+    [
+        load_a_static_scale,
+        lambda model: setattr(model.b, "amax_limit", 1.0),
+        lambda model: setattr(model.b, "bias", None),
+    ],
+)
+def test_a_change_to_one_of_the_layers_that_share_an_input(device, function, change):
+    pair = list(fused_and_unfused(own_class(Applying)(function), device))
+    for model in pair:
+        change(model)
+    assert_agree(*pair, tokens(device))
+
+
+@pytest.mark.filterwarnings("ignore:.*calibration saw only")
+def test_a_static_scale_that_is_written_in_place(device):
+    pair = list(fused_and_unfused(own_class(Applying)(two_layers), device, samples=[tokens(device)]))
+    for model in pair:
+        model.b.input_scale.div_(8)
+    assert_agree(*pair, tokens(device))

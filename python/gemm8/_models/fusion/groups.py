@@ -24,6 +24,7 @@ class Group:
         self.layers, self._joins = layers, joins
         self._alike = False  # whether they all quantise an input in the same way
         self._away = False  # whether any was offloaded or empty
+        self._settings: list[object] = []  # what that was judged by
         self.widths = [layer.out_features for layer in layers]
         self._weight: tuple[Tensor, Tensor] | None = None
         self._slices: list[tuple[Tensor, Tensor]] = []
@@ -46,6 +47,7 @@ class Group:
         layers = self.layers
         if len(layers) == 1:
             return
+        self._settings = list(map(_settings, layers))
         self._away = any(layer.weight_data.is_meta for layer in layers)
         self._alike = not self._away and len(set(map(_way, layers))) == 1
         # A product cannot take a bias for only one of a gate and its partner.
@@ -66,8 +68,11 @@ class Group:
         for given, own in zip(layers, self.layers):  # noqa: B905 - faster
             if given is not own:
                 return False
-        if self._away and can_join_now():
-            self.refresh()  # accelerate says when it takes weights away, but not when it brings them back.
+        # accelerate says when it takes weights away, but not when it brings them back.
+        if not is_compiling() and (self._away or self._settings != list(map(_settings, layers))):
+            if not can_join_now():
+                return False
+            self.refresh()
         return self._alike
 
     def weight(self) -> tuple[Tensor, Tensor] | None:
@@ -132,6 +137,13 @@ class Group:
 def can_join_now() -> bool:
     """Whether a copy that is made in the middle of a call would really be made."""
     return not (is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()))
+
+
+def _settings(layer: Linear) -> tuple[object, ...]:
+    """Changes with `_way`, or when a bias comes or goes, and never waits for the device."""
+    scale = layer._buffers["input_scale"]
+    static = None if scale is None else (id(scale), 0 if scale.is_inference() else scale._version)
+    return layer.input_scaling, layer.power_of_two, layer.amax_limit, static, layer._current_bias() is None
 
 
 def _way(layer: Linear) -> tuple[object, ...]:
