@@ -1,11 +1,13 @@
 """A fused block keeps what its code does beside the arithmetic: changes of state, strides and aliases."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from test_fusion_patterns import Applying, a_gate_written_backwards, assert_agree, fused_and_unfused, tokens
+from test_fusion_patterns import MLP, Applying, a_gate_written_backwards, assert_agree, fused_and_unfused, tokens
 
 
 class Switching(Applying):
@@ -151,3 +153,29 @@ def test_a_static_scale_that_is_written_in_place(device):
     for model in pair:
         model.b.input_scale.div_(8)
     assert_agree(*pair, tokens(device))
+
+
+def a_norm_in_float64(self, x):
+    x = x.double() + 1e9
+    centred = x - x.mean(-1, keepdim=True)
+    return self.a((centred * torch.rsqrt(centred.pow(2).mean(-1, keepdim=True) + self.eps)).float() * self.weight)
+
+
+def a_norm_of_integers(self, x):
+    x = x.long()
+    return self.a(x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + self.eps))
+
+
+@pytest.mark.parametrize("function", [a_norm_in_float64, a_norm_of_integers])
+def test_a_norm_may_take_a_type_that_no_layer_takes(device, function):
+    assert_agree(*fused_and_unfused(own_class(Applying)(function), device), tokens(device))
+
+
+def a_partial_function(self, x):
+    return self.softmax(self.b(F.relu(self.a(x))))
+
+
+def test_a_partial_function_may_hold_a_type():
+    model = own_class(Applying)(a_partial_function)
+    model.softmax = partial(torch.softmax, dim=-1, dtype=torch.float32)
+    assert assert_agree(*fused_and_unfused(model), tokens()) == [MLP]

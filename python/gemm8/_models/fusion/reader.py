@@ -392,9 +392,9 @@ class Reader:
                     return given["input"]
         elif isinstance(value, functools.partial) and not value.args and is_plain(tuple(value.keywords.values())):
             if not keywords and isinstance(value.func, BuiltinFunctionType):  # one of PyTorch's, with its settings
-                held = self.facts.constant(value.func)
+                held, settings = self.facts.constant(value.func), self.facts.constant(dict(value.keywords))
                 self.facts.check(f"{self.facts.constant(isinstance)}({source}, {self.facts.constant(type(value))})")
-                self.facts.check(f"{source}.func is {held} and {source}.keywords == {value.keywords!r}")
+                self.facts.check(f"{source}.func is {held} and {source}.keywords == {settings}")
                 self.facts.check(f"not {source}.args")
                 return self._unread(variable(held), arguments, [(k, self._held(v)) for k, v in value.keywords.items()])
         elif isinstance(value, MethodType) and owner and value.__self__ is self.facts.peek(owner):

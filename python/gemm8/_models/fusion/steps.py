@@ -98,12 +98,12 @@ def _alone(layer: Linear, x: Tensor, activation: str | None, residual: Tensor | 
 
 def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple[Tensor, Any, Norming, torch.dtype]:
     """`x` and its scale as a product takes them, what is left for it to norm, and the type of its result."""
-    check_input(x)
     if norm is not None:
         kind, weight, bias, eps, adds_one, _ = norm
         scaling = layer.input_scaling
         narrows = scaling is None and x.dtype == torch.float32
         if not (narrows or layer._shapes_input_scales) and _result_type(norm) == x.dtype:
+            check_input(x)
             if adds_one and weight is not None:
                 weight = weight.float() + 1
             if not shared:
@@ -112,6 +112,7 @@ def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple
                 quantized = rms_norm_quantize(x, weight, eps, scaling)  # type: ignore[arg-type]
                 return quantized.data, quantized.scale, (), default_dtype(x)
         x = _normed(x, norm)
+    check_input(x)
     data, scale = layer._operand(x, shared=shared)
     return data, scale, (), default_dtype(x)
 
@@ -127,11 +128,11 @@ def _result_type(norm: Norm) -> torch.dtype:
 def _normed(x: Tensor, norm: Norm) -> Tensor:
     """For where no product can take the norm."""
     kind, weight, bias, eps, adds_one, _ = norm
-    check_input(x)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     if weight is not None:
-        weight = weight.float() + 1 if adds_one else weight.float()
+        weight = weight.to(x.dtype) + 1 if adds_one else weight.to(x.dtype)
     if kind == "rms":
-        out = functional.rms_norm(x.float(), x.shape[-1:], weight, eps)
+        out = functional.rms_norm(x, x.shape[-1:], weight, eps)
     else:
-        out = functional.layer_norm(x.float(), x.shape[-1:], weight, None if bias is None else bias.float(), eps)
+        out = functional.layer_norm(x, x.shape[-1:], weight, None if bias is None else bias.to(x.dtype), eps)
     return out.to(_result_type(norm))
