@@ -39,6 +39,7 @@ add_library(gemm8 SHARED
   src/cpu/quantize.cpp
   src/layers/chain.cpp
   src/layers/layers.cpp
+  src/layers/prepared.cpp
   src/layers/projection.cpp
   src/layers/steps.cpp
   src/plan/choose.cpp

@@ -69,15 +69,14 @@ View Call::read_memory(Argument tensor) const {
 View Call::read(Argument tensor) {
   const bool traced = route_ == Route::traced;
   const View view = traced ? read_layout(tensor.name, tensor) : read_memory(tensor);
-  if (!torch_device_.is_valid()) {
-    first_name_ = tensor.name;
-    torch_device_ = tensor.attr("device");
+  if (!first_.is_valid()) {
+    first_ = tensor;
     device_ = view.device;
-  } else if (traced ? !torch_device_.equal(tensor.attr("device")) : view.device != device_) {
-    throw Error(std::string(tensor.name) + " is on " + text(tensor.attr("device")) + ", but " + first_name_ +
-                " is on " + text(torch_device_) + ". Move them to one device.");
+  } else if (traced ? !first_.attr("device").equal(tensor.attr("device")) : view.device != device_) {
+    throw Error(std::string(tensor.name) + " is on " + text(tensor.attr("device")) + ", but " + first_.name +
+                " is on " + text(first_.attr("device")) + ". Move them to one device.");
   }
-  if (route_ != Route::inspected && pytorch::needs_gradient(tensor)) {
+  if (refuses_gradients_ && pytorch::requires_grad(tensor)) {
     const std::string name = tensor.name;
     throw Error(name + " requires a gradient, which this function does not compute. Call it under torch.no_grad(), " +
                 "or detach " + name + ".");
@@ -147,7 +146,7 @@ void Call::run_each(const Plan& plan, std::span<const Matmul> products) {
 }
 
 nb::object Call::allocate(MutableView& view) const {
-  auto [tensor, data] = pytorch::allocate(view.dtype, torch_device_, view.shape, view.strides);
+  auto [tensor, data] = pytorch::allocate(view.dtype, device_, view.shape, view.strides);
   view.data = data;
   return std::move(tensor);
 }
@@ -163,7 +162,7 @@ nb::object Call::allocate_results() {
 
 Workspace Call::allocate_workspace(std::size_t bytes) {
   if (bytes == 0) return {};
-  auto [tensor, data] = pytorch::allocate(DType::int8, torch_device_, {static_cast<std::int64_t>(bytes)}, {1});
+  auto [tensor, data] = pytorch::allocate(DType::int8, device_, {static_cast<std::int64_t>(bytes)}, {1});
   workspace_ = std::move(tensor);
   return {data, bytes};
 }

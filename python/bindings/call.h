@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/addresses.h"
-#include "layers/chain.h"
+#include "layers/prepared.h"
 #include "parameters.h"
 #include "plan/inspect.h"
 
@@ -56,7 +56,10 @@ class Call {
  public:
   /// Some tensors must be copied before the library can read them: misaligned ones, and negated views, whose sign is
   /// only a flag. A call that meets one, but may not copy, only validates. It is then made again, with `may_copy`.
-  Call(Route route, bool may_copy) : route_(route), may_copy_(may_copy) {}
+  Call(Route route, bool may_copy)
+      : route_(route),
+        may_copy_(may_copy),
+        refuses_gradients_(route != Route::inspected && pytorch::is_grad_enabled()) {}
   bool awaits_copies() const { return awaits_copies_; }
   /// Whether an input is a copy that this call queued, and so not constant whatever the caller promised.
   bool copied_an_input() const { return !copies_.empty(); }
@@ -94,19 +97,16 @@ class Call {
   template <class Operation>
   nb::object run(Operation& operation) {
     if (!proceeds(operation)) return nb::none();
-    const Plan plan = planned(operation);
-    if constexpr (kMayWriteArguments<Operation>) {
-      if (!written_.empty() && (result_count_ > 0 || plan.workspace_bytes() > 0)) check_overlaps(operation);
+    if constexpr (Layer<Operation>) {
+      const auto layer = prepared(operation);
+      return launch(*layer, operation, layer->plan().workspace_bytes());
+    } else {
+      const Plan plan = planned(operation);
+      if constexpr (!std::is_same_v<Operation, Dequantize>) {  // which writes no argument
+        if (!written_.empty() && (result_count_ > 0 || plan.workspace_bytes() > 0)) check_overlaps(operation);
+      }
+      return launch(plan, operation, plan.workspace_bytes());
     }
-    nb::object results = allocate_results();
-    const Workspace workspace = allocate_workspace(plan.workspace_bytes());
-    const Stream stream = pytorch::current_stream(device_);
-    {
-      const nb::gil_scoped_release release;
-      plan.run(operation, workspace, stream);
-    }
-    finish_writes();
-    return results;
   }
 
   /// Runs products that share a plan, and have their outputs already.
@@ -114,8 +114,6 @@ class Call {
 
  private:
   static constexpr int kMostResults = 5;
-  template <class Operation>
-  static constexpr bool kMayWriteArguments = !Layer<Operation> && !std::is_same_v<Operation, Dequantize>;
 
   struct Written {
     nb::handle tensor, copy;  // the operation writes the copy, if there is one
@@ -123,15 +121,32 @@ class Call {
 
   template <class Operation>
   static Plan planned(const Operation& operation) {
-    if constexpr (Layer<Operation>) {
-      const auto chain = detail::layers::chain_of(operation);
-      if (has_tuner()) detail::layers::validate(chain);  // or it would time the first steps of a call that is refused
-      return detail::layers::plan_chain(chain, tune_and_plan);
-    } else if constexpr (std::is_same_v<Operation, Matmul>) {
+    if constexpr (std::is_same_v<Operation, Matmul>)
       return tune_and_plan(operation);
-    } else {
+    else
       return plan(operation);
+  }
+
+  template <Layer Operation>
+  static auto prepared(const Operation& layer) {
+    using Prepared = detail::layers::Prepared<Operation>;
+    if (!has_tuner() && !forced_config()) return Prepared::of(layer);
+    const auto chain = detail::layers::chain_of(layer);
+    detail::layers::validate(chain);  // or the tuner would time the first steps of a call that is refused
+    return std::make_shared<const Prepared>(layer, detail::layers::plan_chain(chain, tune_and_plan));
+  }
+
+  template <class Runner, class Operation>
+  nb::object launch(const Runner& runner, const Operation& operation, std::size_t workspace_bytes) {
+    nb::object results = allocate_results();
+    const Workspace workspace = allocate_workspace(workspace_bytes);
+    const Stream stream = pytorch::current_stream(device_);
+    {
+      const nb::gil_scoped_release release;
+      runner.run(operation, workspace, stream);
     }
+    finish_writes();
+    return results;
   }
 
   /// `Plan::run` would find these too, but only once the results have memory. Until then they pass for empty tensors.
@@ -152,9 +167,8 @@ class Call {
   void finish_writes() const;
 
   Route route_;
-  bool may_copy_, awaits_copies_ = false;
-  const char* first_name_ = nullptr;
-  nb::object torch_device_;
+  bool may_copy_, refuses_gradients_, awaits_copies_ = false;
+  Argument first_{};
   Device device_ = Device::cpu();
   std::array<MutableView*, kMostResults> results_{};
   int result_count_ = 0;

@@ -3,6 +3,7 @@
 #include "functions.h"
 #include "layers/layout.h"
 #include "layers/names.h"
+#include "promise.h"
 
 namespace gemm8::python {
 namespace {
@@ -42,6 +43,17 @@ void read_norm(Call& call, Arguments<kParameters> in, Norm& norm) {
   layer_norm.bias = call.optional_input(in["norm_bias"].called(kNormNames.bias));
 }
 
+/// Who vouches for the weights: the caller, by an argument, or a module, for which they are settled here.
+enum class Promise : std::uint8_t { argument, module };
+
+template <Promise kPromise>
+bool is_constant(const Call& call, Argument flag, std::initializer_list<nb::handle> weights) {
+  bool constant = kPromise == Promise::module || parse_flag(flag);
+  if (kPromise == Promise::module)
+    for (const nb::handle weight : weights) constant &= settle(weight);
+  return constant && !call.copied_an_input();
+}
+
 template <Layer Operation>
 nb::object run_layer(Call& call, Operation& layer, DType out_dtype) {
   apply_settings(layer);
@@ -54,6 +66,7 @@ constexpr char kLinear[] =
     "Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual, ScalarType out_dtype, "
     "Scale out_scale, bool constant_weight, str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
+template <Promise kPromise>
 nb::object linear(Call& call, Arguments<kLinear> in) {
   Linear layer{
       .x = call.input(in["x"]),
@@ -65,7 +78,8 @@ nb::object linear(Call& call, Arguments<kLinear> in) {
       .residual = call.optional_input(in["residual"]),
       .out_scale = call.scale(in["out_scale"])};
   read_norm(call, in, layer.norm);
-  layer.constant_weight = parse_flag(in["constant_weight"]) && !call.copied_an_input();
+  layer.constant_weight = is_constant<kPromise>(
+      call, in["constant_weight"], {in["weight"], in["weight_scale"], in["second_weight"], in["second_scale"]});
   layer.activation = parse_activation(in["activation"], layer.clamp);
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }
@@ -92,10 +106,13 @@ constexpr char kMlp[] =
     "str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights, "
     "str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
+template <Promise kPromise>
 nb::object mlp(Call& call, Arguments<kMlp> in) {
   auto layer = read_perceptron<Mlp>(call, in);
   read_norm(call, in, layer.norm);
-  layer.constant_weights = parse_flag(in["constant_weights"]) && !call.copied_an_input();
+  layer.constant_weights = is_constant<kPromise>(
+      call, in["constant_weights"],
+      {in["up"], in["up_scale"], in["second_up"], in["second_scale"], in["down"], in["down_scale"]});
   return run_layer(call, layer, parse_dtype(in["out_dtype"]));
 }
 
@@ -118,8 +135,12 @@ nb::object moe(Call& call, Arguments<kMoe> in) {
 }  // namespace
 
 void define_layers(nb::module_& module) {
-  define(module, "linear", linear);
-  define(module, "mlp", mlp);
+  define(module, "linear", linear<Promise::argument>);
+  define(module, "mlp", mlp<Promise::argument>);
+  define(module, "module_linear", linear<Promise::module>, "linear");
+  define(module, "module_mlp", mlp<Promise::module>, "mlp");
+  module.def("settle", settle, nb::arg("tensor").none());
+  module.def("set_synchronizer", set_synchronizer);
   define(module, "moe", moe);
 }
 

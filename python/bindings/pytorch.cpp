@@ -40,6 +40,12 @@ const ExchangeTable* exchange_table(nb::handle tensor_type) {
   return table;
 }
 
+/// None if this PyTorch lacks it.
+nb::object private_function(nb::object owner, std::initializer_list<const char*> path) {
+  for (const char* name : path) owner = nb::getattr(owner, name, nb::none());
+  return owner;
+}
+
 // Looked up once, since a look-up costs as much as the call.
 struct Torch {
   Torch() {
@@ -50,6 +56,10 @@ struct Torch {
   nb::object tensor_type = module.attr("Tensor");
   nb::object parameter_type = module.attr("nn").attr("Parameter");
   nb::object empty_strided = module.attr("empty_strided");
+  // What compiled code allocates with. They skip the parser and the dispatcher, and know only the current device.
+  nb::object empty_on_cpu = private_function(module, {"_C", "_dynamo", "guards", "_empty_strided_cpu"});
+  nb::object empty_on_cuda = private_function(module, {"_C", "_dynamo", "guards", "_empty_strided_cuda"});
+  nb::object current_cuda_index = private_function(module, {"_C", "_cuda_getDevice"});
   nb::object is_grad_enabled = module.attr("is_grad_enabled");
   nb::object get_num_threads = module.attr("get_num_threads");
   nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
@@ -68,6 +78,18 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
+nb::object empty(nb::handle dtype, Device device, const nb::object& shape, const nb::object& strides) {
+  using nb::literals::operator""_a;
+  if (!device.is_cuda()) {
+    if (!torch->empty_on_cpu.is_none()) return torch->empty_on_cpu(shape, strides, dtype);
+  } else if (!torch->empty_on_cuda.is_none() && !torch->current_cuda_index.is_none() &&
+             nb::cast<int>(torch->current_cuda_index()) == device.index()) {
+    return torch->empty_on_cuda(shape, strides, dtype);
+  }
+  const std::string name = device.is_cuda() ? "cuda:" + std::to_string(device.index()) : "cpu";
+  return torch->empty_strided(shape, strides, "dtype"_a = dtype, "device"_a = name.c_str());
+}
+
 }  // namespace
 
 void load() { torch = new Torch; }
@@ -80,11 +102,15 @@ bool is_plain_tensor(nb::handle object) {
   return object.type().is(torch->tensor_type) || object.type().is(torch->parameter_type);
 }
 
+bool is_bare_tensor(nb::handle object) { return object.type().is(torch->tensor_type); }
+
 bool is_negated(nb::handle tensor) { return nb::cast<bool>(tensor.attr("is_neg")()); }
 
-bool needs_gradient(nb::handle tensor) {
-  return nb::cast<bool>(tensor.attr("requires_grad")) && nb::cast<bool>(torch->is_grad_enabled());
-}
+bool is_grad_enabled() { return nb::cast<bool>(torch->is_grad_enabled()); }
+
+bool requires_grad(nb::handle tensor) { return nb::cast<bool>(tensor.attr("requires_grad")); }
+
+nb::object version_of(nb::handle tensor) { return nb::getattr(tensor, "_version", nb::handle()); }
 
 void increment_version(nb::handle tensor) { torch->increment_version(tensor); }
 
@@ -118,12 +144,8 @@ std::optional<DType> dtype_of(nb::handle torch_dtype) {
   return {};
 }
 
-Allocation allocate(DType dtype, nb::handle torch_device, const Dims& shape, const Dims& strides) {
-  using nb::literals::operator""_a;
-  // Of PyTorch's public ways to allocate, this one takes the least time.
-  nb::object tensor =
-      torch->empty_strided(to_tuple(shape), to_tuple(strides), "dtype"_a = torch->dtypes[static_cast<int>(dtype)],
-                           "device"_a = torch_device);
+Allocation allocate(DType dtype, Device device, const Dims& shape, const Dims& strides) {
+  nb::object tensor = empty(torch->dtypes[static_cast<int>(dtype)], device, to_tuple(shape), to_tuple(strides));
   nb::dlpack::dltensor borrowed;
   if (torch->table->borrow_tensor(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
   return {std::move(tensor), static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset};

@@ -17,9 +17,13 @@ void load();
 bool is_tensor(nb::handle object);
 /// A Tensor or a Parameter, not a subclass that may have its own idea of an operator.
 bool is_plain_tensor(nb::handle object);
+/// Not even a Parameter.
+bool is_bare_tensor(nb::handle object);
 bool is_negated(nb::handle tensor);
-/// Whether autograd would record an operation on this tensor.
-bool needs_gradient(nb::handle tensor);
+bool is_grad_enabled();
+bool requires_grad(nb::handle tensor);
+/// The count of its writes. Null for an inference tensor, which keeps none.
+nb::object version_of(nb::handle tensor);
 /// Tells autograd that the tensor was written.
 void increment_version(nb::handle tensor);
 
@@ -33,7 +37,7 @@ struct Allocation {
   nb::object tensor;
   void* data;
 };
-Allocation allocate(DType dtype, nb::handle torch_device, const Dims& shape, const Dims& strides);
+Allocation allocate(DType dtype, Device device, const Dims& shape, const Dims& strides);
 
 /// The device's current stream, or the CPU's number of threads.
 Stream current_stream(Device device);

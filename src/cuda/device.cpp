@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/text.h"
 #include "cuda/cublaslt/library.h"
@@ -101,10 +102,13 @@ void add_kernels(KernelTable& table) {
 // Restoring the context, and not the device, never creates one on a GPU that the caller does not use.
 DeviceScope::DeviceScope(int index) {
   static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  thread_local std::pair<int, CUcontext> selected{-1, nullptr};  // the latest device, and its context
   CUcontext previous = nullptr, current = nullptr;
   get_context(&previous);
+  if (selected == std::pair(index, previous)) return;
   check(cudaSetDevice(index), "selecting the GPU");
   get_context(&current);
+  selected = {index, current};
   switched_ = previous != current;
   previous_context_ = previous;
 }

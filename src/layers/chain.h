@@ -8,7 +8,7 @@ namespace gemm8::detail::layers {
 
 class Chain {
  public:
-  /// `workspace` is null until the layer runs, and so is the data of every temporary.
+  /// Temporaries lie in `workspace`, which is null or a `stand_in`. A chain's addresses are never read.
   Chain(Device device, void* workspace, std::size_t most_steps)
       : device_(device), workspace_(static_cast<std::byte*>(workspace)) {
     steps_.reserve(most_steps);

@@ -50,6 +50,23 @@ bool absorbs(const Plan& later, const Plan& earlier) {
   return cast && product && cast->in_place() && product->absorbs(*cast->in_place());
 }
 
+// From its top, a stand-in holds its region's number plus one, so that none is null; the region's misalignment; and an
+// offset from the aligned address before the region. The checks let no offset reach 2^52.
+constexpr int kRegionShift = 56, kMisalignmentShift = 52;
+
+/// Gives an operation the addresses that its stand-ins stand for.
+template <class Operation>
+void place(Operation& operation, std::span<const void* const> regions) {
+  visit_matrices(operation, [&](Matrix& matrix) {
+    const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
+    if (address == 0) return;
+    const auto start = reinterpret_cast<std::uintptr_t>(regions[(address >> kRegionShift) - 1]);
+    const std::uintptr_t offset =
+        address % (std::uintptr_t{1} << kMisalignmentShift) - (address >> kMisalignmentShift) % kAlignment;
+    matrix.data = reinterpret_cast<char*>(start + offset);  // NOLINT(*-no-int-to-ptr)
+  });
+}
+
 }  // namespace
 
 std::string PlannedSequence::explain() const {
@@ -70,13 +87,17 @@ Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes) {
       PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes, absorbed}, temporaries_bytes + scratch}));
 }
 
-Sequence::Sequence(const PlanState& state, std::span<const Step> steps, std::size_t temporaries_bytes,
-                   Workspace workspace)
-    : state_(state) {
-  const auto* planned = std::get_if<PlannedSequence>(&state.planned);
+void* stand_in(int region, const void* actual) {
+  const std::uintptr_t misalignment = reinterpret_cast<std::uintptr_t>(actual) % kAlignment;
+  const std::uintptr_t address =
+      static_cast<std::uintptr_t>(region + 1) << kRegionShift | misalignment << kMisalignmentShift | misalignment;
+  return reinterpret_cast<void*>(address);  // NOLINT(*-no-int-to-ptr)
+}
+
+Sequence::Sequence(Plan plan, std::span<const Step> steps, std::size_t temporaries_bytes) : plan_(std::move(plan)) {
+  const auto* planned = std::get_if<PlannedSequence>(&PlanState::of(plan_).planned);
   if (!planned || planned->plans.size() != steps.size() || planned->temporaries_bytes != temporaries_bytes)
     refuse_other_call();
-  workspace_ = checked_workspace(state, workspace);
   operations_.reserve(steps.size());
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const auto check = [&](const auto& call) {
@@ -88,19 +109,24 @@ Sequence::Sequence(const PlanState& state, std::span<const Step> steps, std::siz
   }
 }
 
-void Sequence::launch(Stream stream) {
-  const auto& planned = std::get<PlannedSequence>(state_.planned);
-  Context context{state_.device, stream, static_cast<char*>(workspace_.data) + planned.temporaries_bytes};
+void Sequence::launch(std::span<const void* const> regions, Stream stream) const {
+  const PlanState& state = PlanState::of(plan_);
+  const auto& planned = std::get<PlannedSequence>(state.planned);
+  char* workspace = static_cast<char*>(const_cast<void*>(regions[kWorkspaceRegion]));
+  Context context{state.device, stream, workspace + planned.temporaries_bytes};
   std::optional<cuda::DeviceScope> scope;
-  if (const Device device = state_.device.device; device.is_cuda()) scope.emplace(device.index());
+  if (const Device device = state.device.device; device.is_cuda()) scope.emplace(device.index());
+  std::optional<Cast> absorbed;
   for (std::size_t i = 0; i < operations_.size(); ++i) {
     if (planned.is_absorbed(i)) {
-      Cast& cast = std::get<Cast>(operations_[i]);
-      fold(cast);
-      context.absorbed = &cast;
+      place(absorbed.emplace(std::get<Cast>(operations_[i])), regions);
+      fold(*absorbed);
+      context.absorbed = &*absorbed;
       continue;
     }
-    const auto run = [&]<class Operation>(Operation& operation) {
+    const auto run = [&]<class Operation>(const Operation& described) {
+      Operation operation = described;
+      place(operation, regions);
       steps_of<Operation>(planned.plans[i])->run(operation, context);
     };
     std::visit(run, operations_[i]);

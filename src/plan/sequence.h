@@ -29,19 +29,24 @@ void validate(const Normalize& normalization);
 /// A cast that a product follows must make that product's tokens, and nothing that a later step reads.
 Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes);
 
-/// A run of such a plan, with every step checked against it. The tensors' addresses are the caller's to check.
+/// A *region* is the memory of one tensor, or the workspace. This is an address that stands for the start of one, and
+/// is aligned as `actual` is. Whatever is worked out from it still tells the region and the offset.
+void* stand_in(int region, const void* actual);
+constexpr int kWorkspaceRegion = 0;
+
+/// Such a plan with its steps, each checked against it and described once for any number of runs.
 class Sequence {
  public:
-  Sequence(const PlanState& state, std::span<const Step> steps, std::size_t temporaries_bytes, Workspace workspace);
+  /// The steps' addresses come from `stand_in`.
+  Sequence(Plan plan, std::span<const Step> steps, std::size_t temporaries_bytes);
 
-  /// The part that the plan uses.
-  Workspace workspace() const { return workspace_; }
-  void launch(Stream stream);
+  const Plan& plan() const { return plan_; }
+  /// Takes where each region really starts. Those addresses are the caller's to check.
+  void launch(std::span<const void* const> regions, Stream stream) const;
 
  private:
-  const PlanState& state_;
+  Plan plan_;
   std::vector<std::variant<Cast, Problem, Sorting, Mixing>> operations_;
-  Workspace workspace_;
 };
 
 /// The workspace of the step's own plan, on a device that need not be there.

@@ -10,6 +10,8 @@
 
 #include "core/formats.h"
 #include "memory.h"
+#include "plan/inspect.h"
+#include "plan/state.h"
 
 namespace gemm8::test {
 namespace {
@@ -133,7 +135,11 @@ class Layers : public testing::TestWithParam<bool> {
     planned.run(layer, {workspace, bytes});
 
     EXPECT_THAT(memory.download<std::uint8_t>(workspace + bytes, kGuard), Each(kPoison));
-    const auto out = memory.download<float>(layer.out.data, expected.size());
+    expect_values(layer.out, expected, tolerance);
+  }
+
+  void expect_values(const View& result, const Values& expected, double tolerance) {
+    const auto out = memory.download<float>(result.data, expected.size());
     for (std::size_t first = 0; first < out.size(); first += kN) {
       double error = 0, norm = 0;
       for (std::size_t i = first; i < first + kN; ++i) {
@@ -394,6 +400,30 @@ TEST_P(Layers, TheOutputMayBeTheResidual) {
   for (std::int64_t token = 0; token < 5; ++token) add_to(expected, token, project(&x.values[token * kK], w, 0, kN));
   const MutableView out(const_cast<void*>(residual.tensor.data), DType::fp32, device, {5, kN});
   expect_result(Linear{.x = x.tensor, .weight = w.tensor, .out = out, .residual = out}, expected, kSumError);
+}
+
+TEST_P(Layers, APlanIsRememberedUntilTheChoiceOfKernelsMayChange) {
+  const Linear layer{.x = input(5).tensor, .weight = weight({kN, kK}, Scaling::row).tensor, .out = output(5)};
+  const Plan first = plan(layer);
+  EXPECT_EQ(&detail::PlanState::of(plan(layer)), &detail::PlanState::of(first));
+  detail::restrict_kernels("");
+  EXPECT_NE(&detail::PlanState::of(plan(layer)), &detail::PlanState::of(first));
+}
+
+TEST_P(Layers, APlanRunsOnOtherTensorsAndWithOtherNumbersForScales) {
+  Linear layer{.x = input(5).tensor, .weight = weight({kN, kK}, Scaling::row).tensor, .out = output(5)};
+  const Plan planned = plan(layer);
+  const Workspace workspace{memory.poisoned(planned.workspace_bytes()), planned.workspace_bytes()};
+  for (const float out_scale : {1.F, 4.F}) {
+    const auto x = input(5);
+    const auto w = weight({kN, kK}, Scaling::row);
+    layer = {.x = x.tensor, .weight = w.tensor, .out = output(5), .out_scale = out_scale};
+    planned.run(layer, workspace);
+    Values expected(5 * kN);
+    for (std::int64_t token = 0; token < 5; ++token)
+      add_to(expected, token, project(&x.values[token * kK], w, 0, kN), 1 / out_scale);
+    expect_values(layer.out, expected, kSumError);
+  }
 }
 
 }  // namespace

@@ -254,13 +254,19 @@ WRITES = {
 }
 
 
+@pytest.fixture
+def waits():
+    devices = []
+    gemm8._core.set_synchronizer(lambda device: devices.append(device) or promise._synchronize(device))
+    yield devices
+    gemm8._core.set_synchronizer(promise._synchronize)
+
+
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("compiled", [False, True])
 @torch.no_grad()
-def test_the_host_waits_once_after_each_write(device, monkeypatch, write, compiled):
-    layer, x, waits = make(device), normal((5, 272), BF16, device), []
-    synchronize = promise._synchronize
-    monkeypatch.setattr(promise, "_synchronize", lambda device: waits.append(device) or synchronize(device))
+def test_the_host_waits_once_after_each_write(device, waits, write, compiled):
+    layer, x = make(device), normal((5, 272), BF16, device)
     call = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     call(x)
     waits.clear()

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
 from gemm8._error import Error
@@ -91,26 +92,30 @@ class Linear(Frozen, torch.nn.Linear):
         return stored["weight_data"], stored["weight_scale"], None, None, self._current_bias(), None
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        check_input(x)
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        dtype = result_dtype(x)
+        if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             out: Tensor = _WithGradient.apply(x, bias, self)  # type: ignore[no-untyped-call]
             return out
-        return self._product(x, bias)
+        return self._product(x, bias, dtype)
 
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        stored, dtype = self._buffers, default_dtype(x)
-        weight = (stored["weight_data"], stored["weight_scale"], None, None, bias, None)
-        out: Tensor = promise.LINEAR.call(*self._operand(x), *weight, self.input_scaling, None, None, dtype, None)
+    def _product(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        stored, (x, x_scale) = self._buffers, self._operand(x)
+        data, scale = stored["weight_data"], stored["weight_scale"]
+        out: Tensor = promise.LINEAR.call(
+            x, x_scale, data, scale, None, None, bias, None, self.input_scaling, None, None, dtype, None
+        )
         return out
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._description()}"
 
 
-def check_input(x: object) -> None:
-    if not isinstance(x, Tensor) or x.dtype not in scheme.WIDE_DTYPES:
+def result_dtype(x: object) -> torch.dtype:
+    """Of a layer for this input, which it checks."""
+    if not isinstance(x, Tensor) or (dtype := x.dtype) not in scheme.WIDE_DTYPES:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise Error(f"gemm8.nn.Linear: the input has type {found}. Use a bfloat16, float16 or float32 tensor.")
+    return default_dtype(x) if _is_any_autocast_enabled() else dtype
 
 
 class _WithGradient(torch.autograd.Function):
@@ -119,7 +124,7 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
         ctx.save_for_backward(layer.weight_data, layer.weight_scale)
-        return layer._product(x, bias)
+        return layer._product(x, bias, default_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

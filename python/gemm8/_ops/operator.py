@@ -1,15 +1,16 @@
-"""Makes a function of the binding an operator in torch.ops.gemm8, which eager calls on plain tensors go around."""
+"""Makes a function of the binding an operator in torch.ops.gemm8, which calls on plain tensors go around."""
 
 from collections.abc import Callable, Collection
+from operator import itemgetter
 from string import ascii_lowercase
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
 from gemm8 import _core
@@ -51,15 +52,19 @@ class Operator:
         without: Collection[str] = (),
     ) -> None:
         self._function = function
-        self._function_name = function.__name__
+        self._function_name = function.__name__.removeprefix("module_")  # as errors give it
         self._fake = fake
         parameters = [(_UNSET if each in without else kind, each) for each, kind in parameters_of(function).items()]
         while parameters[-1][0] == _UNSET:
             parameters.pop()
         self._parameters = tuple(parameters)
+        self._join_scales = _scale_joiner(self._parameters)
 
         schema = _schema(self._parameters)
         _LIBRARY.define(f"{name}({schema}) -> {returns}", tags=torch.Tag.pt2_compliant_tag)
+        self._overload = getattr(torch.ops.gemm8, name).default
+        join_scales = self._join_scales
+        go_around_dispatcher(self._overload, lambda flat: function(_DIRECT, join_scales(flat)))
         # For every kind of tensor, so that the ones gemm8 cannot read get its own error.
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         # The binding resolves negated views itself. PyTorch's way fails on operators that write an argument.
@@ -67,7 +72,6 @@ class Operator:
         torch.library.register_fake(f"gemm8::{name}", self._trace, lib=_LIBRARY)
         if "!" in schema:
             torch.library.register_torch_dispatch(f"gemm8::{name}", FunctionalTensorMode, _functionalize, lib=_LIBRARY)
-        self._overload = getattr(torch.ops.gemm8, name).default
 
     def call(self, *arguments: Any) -> Any:
         if not (is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0):
@@ -106,15 +110,6 @@ class Operator:
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise Error(f"{subject} carries a forward-mode gradient, which gemm8 does not compute. Detach {name}.")
 
-    def _join_scales(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
-        values = iter(flat)
-        arguments = []
-        for kind, _ in self._parameters:
-            value = None if kind == _UNSET else next(values)
-            number = next(values) if kind == _SCALE else None
-            arguments.append(number if value is None else value)
-        return tuple(arguments)
-
     def _run(self, *flat: Any) -> Any:
         return self._function(Route.dispatched, self._join_scales(flat))
 
@@ -128,6 +123,27 @@ class Operator:
         return self._fake(SimpleNamespace(**dict(zip(names, arguments, strict=True))))
 
 
+def go_around_dispatcher(overload: Any, direct: Callable[[tuple[Any, ...]], Any]) -> None:
+    """Compiled code calls an overload itself, and the way into C++ and back would cost more than the rest of the call.
+
+    `direct` takes the schema's arguments, and returns NotImplemented for tensors that are not plain. An overload's hash
+    is that of the function that this replaces, so call it before anything is registered for the overload.
+    """
+    dispatch, count = getattr(overload, "_op", None), len(overload._schema.arguments)
+    if dispatch is None:
+        return
+
+    def call(*flat: Any, **named: Any) -> Any:
+        watched = _len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or profiler._is_profiler_enabled
+        if not (watched or named or len(flat) != count or _is_tracing() or forward_ad._current_level >= 0):
+            result = direct(flat)
+            if result is not NotImplemented:
+                return result
+        return dispatch(*flat, **named)
+
+    overload._op = call
+
+
 def _schema(parameters: tuple[tuple[str, str], ...]) -> str:
     aliases = iter(ascii_lowercase)  # A schema gives a letter to each tensor that is written.
     words = []
@@ -139,6 +155,26 @@ def _schema(parameters: tuple[tuple[str, str], ...]) -> str:
         elif kind != _UNSET:
             words.append(f"{kind} {name}")
     return ", ".join(words)
+
+
+def _scale_joiner(parameters: tuple[tuple[str, str], ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function from the arguments of a schema to those of the binding."""
+    sources, numbers, index = [], [], 0
+    for place, (kind, _) in enumerate(parameters):
+        sources.append(-1 if kind == _UNSET else index)
+        if kind == _SCALE:
+            numbers.append((place, index + 1))
+        index += {_UNSET: 0, _SCALE: 2}.get(kind, 1)
+    pick = itemgetter(*sources)
+
+    def join(flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        arguments: tuple[Any, ...] = pick(flat + (None,))  # noqa: RUF005 - faster
+        for place, number in numbers:
+            if flat[number] is not None and arguments[place] is None:
+                arguments = (*arguments[:place], flat[number], *arguments[place + 1 :])
+        return arguments
+
+    return join
 
 
 def _functionalize(mode: Any, overload: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from gemm8._models.fusion.algebra import GATES
 from gemm8._models.fusion.groups import Group
 from gemm8._modules import promise
-from gemm8._modules.linear import Linear, check_input
+from gemm8._modules.linear import Linear, result_dtype
 from gemm8._ops.operands import default_dtype
 from gemm8._ops.quantize import rms_norm_quantize
 
@@ -103,7 +103,7 @@ def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple
         scaling = layer.input_scaling
         narrows = scaling is None and x.dtype == torch.float32
         if not (narrows or layer._shapes_input_scales) and _result_type(norm) == x.dtype:
-            check_input(x)
+            result_dtype(x)
             if adds_one and weight is not None:
                 weight = weight.float() + 1
             if not shared:
@@ -112,7 +112,7 @@ def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple
                 quantized = rms_norm_quantize(x, weight, eps, scaling)  # type: ignore[arg-type]
                 return quantized.data, quantized.scale, (), default_dtype(x)
         x = _normed(x, norm)
-    check_input(x)
+    result_dtype(x)
     data, scale = layer._operand(x, shared=shared)
     return data, scale, (), default_dtype(x)
 
