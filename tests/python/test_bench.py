@@ -21,6 +21,7 @@ from gemm8._bench.contest import Result, Times
 from gemm8._bench.cpu import CpuCase
 from gemm8._bench.drop_ins import DeepSpeedCase, DropInCase, NanotronCase
 from gemm8._bench.experts import GroupedCase, MoeCase
+from gemm8._bench.host import ModuleHostCase
 from gemm8._bench.layers import DecoderLayer, LinearCase
 from gemm8._bench.model import ModelCase
 from gemm8._bench.operands import Operands, Product
@@ -43,6 +44,8 @@ def shrink(case):
     match case:
         case HostCase() | ModelCase() | ArchitectureCase():
             return case
+        case ModuleHostCase():
+            return dataclasses.replace(case, tokens=min(case.tokens, 4), layers=2)
         case ProductCase() | InvariantCase() | DropInCase() | NanotronCase() | DeepSpeedCase():
             p = case.product
             small = dataclasses.replace(p, m=min(p.m, 20), n=256, k=384 + p.k % 16, batch=min(p.batch, 2))
@@ -195,7 +198,7 @@ def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables_of(name, 0) for case in table.cases}) for name in SUITES}
     products = {"decode": 48, "mid": 32, "large": 32, "block": 54, "batched": 3, "weight-only": 32, "16-bit": 24}
     others = {
-        "host": 1,
+        "host": 9,
         "quantize": 4,
         "repack": 4,
         "mlp": 9,

@@ -10,6 +10,7 @@ from gemm8._bench import architectures, drawn, drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
 from gemm8._bench.experts import GroupedCase, MoeCase
+from gemm8._bench.host import ModuleHostCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, LinearCase, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
 from gemm8._bench.operands import Product
@@ -184,7 +185,18 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         # With block scales, cuBLASLt takes only multiples of 4 tokens.
         _drawn_products("against cuBLASLt with block scales", (16, 4096), (drawn.BLOCK,), token_step=4),
     ],
-    "host": [Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))])],
+    "host": [
+        Table("wall time of an eager call, against torch._scaled_mm", [HostCase(Product(16, 128, 256))]),
+        Table(
+            "wall time of 32 converted layers of 256x256, against torch.nn.Linear",
+            [
+                ModuleHostCase(tokens, bias, compiled)
+                for compiled in (False, True)
+                for tokens in (1, 256)
+                for bias in (False, True)
+            ],
+        ),
+    ],
     CPU_SUITE: _CPU,
     "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
     "batched": [Table("batch x MxNxK, against cuBLASLt's strided batch", [ProductCase(p) for p in _BATCHED])],
