@@ -1,5 +1,6 @@
 """A fused block keeps what its code does beside the arithmetic: changes of state, strides and aliases."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,7 +8,19 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from test_fusion_patterns import MLP, Applying, a_gate_written_backwards, assert_agree, fused_and_unfused, tokens
+import gemm8
+import tiny_models as tiny
+from test_fusion_patterns import (
+    MLP,
+    NORMED_MLP,
+    WIDTH,
+    Applying,
+    a_gate_written_backwards,
+    a_whole_mlp,
+    assert_agree,
+    fused_and_unfused,
+    tokens,
+)
 
 
 class Switching(Applying):
@@ -98,6 +111,11 @@ def two_branches_with_the_strides_of_their_residual(self, x):
     return (x + (self.b(F.relu(self.a(x))) + self.c(x))).permute(0, 2, 1).view(3, -1)
 
 
+def a_gated_sum_with_the_strides_of_its_product(self, x):
+    x = x.transpose(1, 2).contiguous().transpose(1, 2)
+    return (self.a(x) * self.weight + x).view(-1, WIDTH)
+
+
 def the_heads_of_one_token(self, x):
     x = x[:, :1]
     q, k = self.a(x).view(3, 1, 4, 8), self.b(x).view(3, 1, 4, 8)
@@ -115,12 +133,30 @@ def a_write_through_contiguous(self, x):
     [
         a_sum_with_the_strides_of_its_residual,
         two_branches_with_the_strides_of_their_residual,
+        a_gated_sum_with_the_strides_of_its_product,
         the_heads_of_one_token,
         a_write_through_contiguous,
     ],
 )
 def test_code_that_counts_on_strides_keeps_them(device, function):
     assert_agree(*fused_and_unfused(own_class(Applying)(function), device), tokens(device))
+
+
+class ViewsItsBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = own_class(Applying)(a_whole_mlp)
+
+    def forward(self, x):
+        with torch.no_grad():  # which keeps these lines from being read
+            return self.block(x.mT.contiguous().mT).transpose(1, 2).view(3, -1)
+
+
+@torch.no_grad()
+def test_code_outside_a_block_may_count_on_the_strides_of_its_sum(device):
+    fused, unfused = fused_and_unfused(ViewsItsBlock(), device)
+    for model in (fused, copy.deepcopy(fused)):
+        assert assert_agree(model, unfused, tokens(device)) == [NORMED_MLP]
 
 
 def two_layers(self, x):
@@ -131,28 +167,80 @@ def load_a_static_scale(model):
     model.b.load_state_dict({**model.b.state_dict(), "input_scale": torch.tensor([1e-3])})
 
 
+def set_data(name, change):
+    return lambda model: setattr(getattr(model.b, name), "data", change(getattr(model.b, name)))
+
+
+CHANGES = {
+    "a loaded input scale": load_a_static_scale,
+    "a limit": lambda model: setattr(model.b, "amax_limit", 1.0),
+    "no bias": lambda model: setattr(model.b, "bias", None),
+    "a bias in place": lambda model: model.b.bias.add_(1),
+    "a bias's data": set_data("bias", lambda bias: bias + 1),
+    "a scale's data": set_data("weight_scale", lambda scale: scale * 2),
+    "a weight's data": set_data("weight_data", lambda data: data.view(torch.uint8).flip(0).view(data.dtype)),
+}
+
+
+def as_called(model, x, compiled):
+    """It has run once, so a compiled one has its graph."""
+    if compiled:
+        torch.compiler.reset()
+        model = torch.compile(model, fullgraph=True, backend="aot_eager")
+    model(x)
+    return model
+
+
+def assert_close(actual, wanted):
+    assert (actual - wanted).norm() <= tiny.TWIN_TOLERANCE * wanted.norm()
+
+
 @pytest.mark.parametrize("function", [two_layers, a_gate_written_backwards])
-@pytest.mark.parametrize(
-    "change",
-    [
-        load_a_static_scale,
-        lambda model: setattr(model.b, "amax_limit", 1.0),
-        lambda model: setattr(model.b, "bias", None),
-    ],
-)
-def test_a_change_to_one_of_the_layers_that_share_an_input(device, function, change):
-    pair = list(fused_and_unfused(own_class(Applying)(function), device))
-    for model in pair:
-        change(model)
-    assert_agree(*pair, tokens(device))
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_a_change_to_one_of_the_layers_that_share_an_input(device, function, change, compiled):
+    (fused, unfused), x = fused_and_unfused(own_class(Applying)(function), device), tokens(device)
+    call = as_called(fused, x, compiled)
+    for model in (fused, unfused):
+        CHANGES[change](model)
+    assert_close(call(x), unfused(x))
+    assert_agree(fused, unfused, x)
 
 
 @pytest.mark.filterwarnings("ignore:.*calibration saw only")
-def test_a_static_scale_that_is_written_in_place(device):
-    pair = list(fused_and_unfused(own_class(Applying)(two_layers), device, samples=[tokens(device)]))
-    for model in pair:
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_a_static_scale_that_is_written_in_place(device, compiled):
+    x = tokens(device)
+    fused, unfused = fused_and_unfused(own_class(Applying)(two_layers), device, samples=[x])
+    call = as_called(fused, x, compiled)
+    for model in (fused, unfused):
         model.b.input_scale.div_(8)
-    assert_agree(*pair, tokens(device))
+    assert_close(call(x), unfused(x))
+    assert_agree(fused, unfused, x)
+
+
+@pytest.mark.parametrize("options", ["row", "block"])
+@torch.no_grad()
+def test_compiled_code_multiplies_joined_layers_at_once(device, monkeypatch, options):
+    model = own_class(Applying)(two_layers)
+    model.a, model.b = nn.Linear(WIDTH, 128), nn.Linear(WIDTH, 128, bias=False)
+    fused, x, calls = next(fused_and_unfused(model, device, scaling=options)), tokens(device), []
+    call, multiply = as_called(fused, x, True), gemm8._core.module_linear
+    monkeypatch.setattr(gemm8._core, "module_linear", lambda *given: calls.append(given) or multiply(*given))
+    assert torch.equal(call(x), fused(x))
+    assert len(calls) == 1
+
+
+@torch.no_grad()
+def test_an_exported_program_multiplies_by_the_joined_weight(device):
+    fused, x = next(fused_and_unfused(own_class(Applying)(two_layers), device)), tokens(device)
+    program = torch.export.export(fused, (x,), strict=True)
+    assert [str(node.target) for node in program.graph.nodes if "gemm8" in str(node.target)] == [
+        "gemm8.module_linear.default"
+    ]
+    assert torch.equal(program.module()(x), fused(x))
 
 
 def a_norm_in_float64(self, x):

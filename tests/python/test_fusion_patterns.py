@@ -304,6 +304,86 @@ def two_branches_side_by_side(self, x):
     return self.b(F.relu(self.a(x))) + first + x
 
 
+def modulate(x, shift, scale):
+    return x * (1 + scale.unsqueeze(1)) + shift.unsqueeze(1)
+
+
+@makes(NORMED_MLP)
+def one_condition_for_all_tokens(self, x):
+    shift, scale, gate = x[0, :3, None].sin()
+    return x + gate * self.b(F.gelu(self.a(modulate(F.layer_norm(x, (WIDTH,)), shift, scale))))
+
+
+@makes(MLP)
+def a_condition_for_each_input(self, x):
+    shift, scale, gate = x[:, 0].sin(), x[:, 1].cos(), x[:, 2:3].tanh()
+    return self.b(F.gelu(self.a(modulate(F.layer_norm(x, (WIDTH,)), shift, scale)))) * gate + x
+
+
+@makes(NORMED)
+def two_layers_on_a_scaled_rms_norm(self, x):
+    h = x[0, 0].sin() * F.rms_norm(x, (WIDTH,), eps=self.eps)
+    return self.a(h) * self.b(h)
+
+
+@makes(LINEAR)
+def a_shifted_rms_norm(self, x):
+    gain, shift = x[0, 0].sin(), x[0, 1].cos()
+    return self.a(F.rms_norm(x, (WIDTH,), eps=self.eps) * gain + shift)
+
+
+@makes(LINEAR)
+def a_gain_for_each_token(self, x):
+    x = x.repeat(1, 8, 1)[:, :WIDTH]
+    gain = x[0, :, :1].sin()
+    return self.a(F.layer_norm(x, (WIDTH,)) * gain)
+
+
+@makes(LINEAR)
+def a_gain_that_adds_an_axis(self, x):
+    gain = x[None, :1, :1].sin()
+    return self.a(F.layer_norm(x, (WIDTH,)) * gain)
+
+
+@makes(LINEAR)
+def a_gain_and_a_gate_of_a_wider_type(self, x):
+    gain, narrow = x[0, 0].sin(), x.bfloat16()
+    return self.a(F.layer_norm(narrow, (WIDTH,)) * gain).bfloat16() * gain + narrow
+
+
+@makes(LINEAR)
+def numbers_for_a_gain_a_shift_and_a_gate(self, x):
+    return x + self.eps * self.a(F.layer_norm(x, (WIDTH,)) * self.eps + self.eps)
+
+
+@makes(LINEAR)
+def a_modulated_norm_with_terms_of_its_own(self, x):
+    gain = x[0, 0].sin()
+    return self.a(self.norm(x) * gain + gain)
+
+
+@makes(LINEAR)
+def a_gain_that_changes_before_the_layer(self, x):
+    gain = x[0, 0].sin()
+    h = F.layer_norm(x, (WIDTH,)) * gain
+    gain.add_(1)
+    return self.a(h)
+
+
+@makes(LINEAR)
+def a_gate_that_changes_before_the_sum(self, x):
+    gate = x.sin()
+    out = self.a(x) * gate
+    gate.add_(1)
+    return x + out
+
+
+@makes(LINEAR)
+def a_norm_that_is_also_the_gate(self, x):
+    h = self.norm(x)
+    return x + h * self.a(h)
+
+
 def toggle(module):
     module.flag = not module.flag
 
@@ -328,7 +408,15 @@ def test_a_block_keeps_its_meaning_in_the_fewest_calls(device, case):
     assert assert_agree(*fused_and_unfused(Applying(function), device), tokens(device)) == calls
 
 
-@pytest.mark.parametrize("case", ["a_whole_mlp", "three_layers_on_one_norm", "a_layer_norm_by_its_formula_about_one"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "a_whole_mlp",
+        "three_layers_on_one_norm",
+        "a_layer_norm_by_its_formula_about_one",
+        "one_condition_for_all_tokens",
+    ],
+)
 @pytest.mark.parametrize("options", tiny.OPTIONS)
 @pytest.mark.parametrize(("weights", "inputs"), [(FP32, FP32), (BF16, BF16), (FP32, BF16)])
 def test_every_format_and_type(device, case, options, weights, inputs):
@@ -465,7 +553,7 @@ def test_compiled_layers_share_one_graph_with_no_norm_activation_or_sum_left(dev
         assert_same_bits(run(layer, tokens(device)), layer(tokens(device)))
     [graph] = graphs
     targets = " ".join(str(node.target) for node in graph.graph.nodes if node.op.startswith("call"))
-    assert [name for name in ("rms_norm", "layer_norm", "gelu", "function add") if name in targets] == []
+    assert [name for name in ("rms_norm", "layer_norm", "gelu", "function add", "cat") if name in targets] == []
     assert targets.count("gemm8.") == len(WHOLE_LAYER)
     layers[0].norm.eps = 10.0
     assert_same_bits(run(layers[0], tokens(device)), layers[0](tokens(device)))

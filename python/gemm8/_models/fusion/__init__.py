@@ -7,6 +7,7 @@
     formulas  which of those lines compute an activation or a norm, by their `algebra`
     patterns  moves those, residual sums and neighbouring layers into products
     program   the lines as a Python function, which calls `steps`; `groups` holds the joined weights
+    joined    the operator that checks those for compiled code
     blocks    gives a module its programs; `hooks` says when they must step aside, and `pickling` copies it
     choice    which modules become such blocks
 

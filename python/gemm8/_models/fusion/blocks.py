@@ -17,12 +17,16 @@ class Fused(Module):
     _unfused: ClassVar[type[Module]]
     _fusions: tuple[tuple[Callable[..., Any], tuple[Group, ...]], ...] = ()  # each program's `run`, and its groups
     _parts_classes: list[type] | None = None  # when it was planned
+    _keeps_strides = False  # whether code outside it may count on the strides of its sums
 
     def _plan(self) -> list[Program]:
         programs = programs_for(self)
         self._fusions = tuple(
             (program.run, tuple(map(Group.of, program.layers_of(self), program.joins))) for program in programs
         )
+        for _, groups in self._fusions:
+            for group in groups:
+                group.keeps_strides = self._keeps_strides
         self._parts_classes = list(map(type, self.modules()))
         return programs
 

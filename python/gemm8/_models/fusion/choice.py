@@ -1,6 +1,7 @@
 """Which of a model's modules become fused blocks."""
 
 import abc
+import inspect
 from collections.abc import Iterator
 
 from torch.nn import Module
@@ -14,6 +15,8 @@ from gemm8._modules.linear import Linear
 # A module with more is a stack of blocks. One hook anywhere in it would stop its program, so its blocks get their own.
 _MOST_LAYERS = 16
 _COPYING = ("__reduce__", "__reduce_ex__", "__deepcopy__", "__copy__")
+_VIEWS = frozenset({"view", "view_as"})
+_REORDERINGS = frozenset({"transpose", "permute", "movedim", "swapaxes", "swapdims", "t", "T", "mT"})
 
 
 def fuse(model: Module) -> dict[str, str]:
@@ -23,6 +26,7 @@ def fuse(model: Module) -> dict[str, str]:
         if isinstance(module, Fused):
             module._fusions = ()  # so that no old group keeps a layer from a new one
     whole_models = roles.pretrained_models(model)  # transformers looks some things up by their class.
+    viewed = {part for module in modules.values() if _may_count_on_strides(module) for part in _parts(module)}
     descriptions: dict[Module, str] = {}
     savings: dict[Module, int] = {}  # the calls that a module saves, by its own program or by its children's
     for module in _children_first(model, set()):
@@ -31,8 +35,10 @@ def fuse(model: Module) -> dict[str, str]:
             programs = programs_for(module)
             if programs and programs[0].savings > savings[module]:
                 _change_class(module)
-        if isinstance(module, Fused) and (programs := module._plan()):
-            descriptions[module], savings[module] = programs[0].description, programs[0].savings
+        if isinstance(module, Fused):
+            module._keeps_strides = module in viewed
+            if programs := module._plan():
+                descriptions[module], savings[module] = programs[0].description, programs[0].savings
     return {name: descriptions[module] for name, module in modules.items() if module in descriptions}
 
 
@@ -42,6 +48,19 @@ def _children_first(module: Module, seen: set[Module]) -> Iterator[Module]:
         for child in module.children():
             yield from _children_first(child, seen)
         yield module
+
+
+def _parts(module: Module) -> Iterator[Module]:
+    return (each for each in module.modules() if each is not module)
+
+
+def _may_count_on_strides(module: Module) -> bool:
+    """A product writes its sum contiguously, whatever strides the residual has, and the blocks after it gain by that.
+
+    Only a `view` of a reordered tensor can tell the difference. Its code is not always readable, so the names decide.
+    """
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and not (_VIEWS.isdisjoint(code.co_names) or _REORDERINGS.isdisjoint(code.co_names))
 
 
 def _could_fuse(module: Module) -> bool:

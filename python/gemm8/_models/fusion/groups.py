@@ -25,11 +25,15 @@ class Group:
         self._alike = False  # whether they all quantise an input in the same way
         self._away = False  # whether any was offloaded or empty
         self._settings: list[object] = []  # what that was judged by
+        self._options: list[object] = []
+        self.keeps_strides = False  # whether a sum must have those of its residual
         self.widths = [layer.out_features for layer in layers]
         self._weight: tuple[Tensor, Tensor] | None = None
         self._slices: list[tuple[Tensor, Tensor]] = []
         self._bias: Tensor | None = None
-        self._bias_slices: list[Tensor | None] = []
+        # Compiled code must not read addresses, or each block would need a graph of its own.
+        self._addresses: list[tuple[int, int]] = []  # of the slices
+        self._bias_addresses: list[int | None] = []
 
     @classmethod
     def of(cls, layers: tuple[Linear, ...], joins: bool) -> "Group":
@@ -47,13 +51,13 @@ class Group:
         layers = self.layers
         if len(layers) == 1:
             return
-        self._settings = list(map(_settings, layers))
+        self._settings, self._options = list(map(_settings, layers)), list(map(_options, layers))
         self._away = any(layer.weight_data.is_meta for layer in layers)
         self._alike = not self._away and len(set(map(_way, layers))) == 1
         # A product cannot take a bias for only one of a gate and its partner.
         self._alike &= self._joins or len({layer.bias is None for layer in layers}) == 1
         if not (self._joins and self._alike):
-            self._weight, self._slices, self._bias, self._bias_slices = None, [], None, []
+            self._weight, self._slices, self._bias, self._bias_addresses = None, [], None, []
             return
         with torch.inference_mode(False), torch.no_grad():
             if self.weight() is None:
@@ -68,8 +72,10 @@ class Group:
         for given, own in zip(layers, self.layers):  # noqa: B905 - faster
             if given is not own:
                 return False
+        if is_compiling():
+            return self._alike and self._options == [_options(layer) for layer in layers]
         # accelerate says when it takes weights away, but not when it brings them back.
-        if not is_compiling() and (self._away or self._settings != list(map(_settings, layers))):
+        if self._away or self._settings != list(map(_settings, layers)):
             if not can_join_now():
                 return False
             self.refresh()
@@ -81,14 +87,15 @@ class Group:
             stored = layer._buffers
             if stored["weight_data"] is not data or stored["weight_scale"] is not scale:
                 return None
+        # Compiled code cannot ask where a tensor lies.
+        if not is_compiling() and self._weight is not None and self._addresses != _addresses_of(self._slices):
+            return None
         return self._weight
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         """Biases are parameters, which others may write, so they are slices of the joined one too."""
-        # Compiled code cannot ask where a tensor lies.
-        if not is_compiling() and self._biases_are_joined():
-            return self._bias
-        return self._concatenated_bias(dtype)
+        joined = self._bias is not None and checks_when_run() if is_compiling() else self._biases_are_joined()
+        return self._bias if joined else self._concatenated_bias(dtype)
 
     def _concatenated_bias(self, dtype: torch.dtype) -> Tensor | None:
         biases = [layer._current_bias() for layer in self.layers]
@@ -98,23 +105,23 @@ class Group:
         return torch.cat([zeros(width, dtype=dtype) if bias is None else bias.to(dtype) for bias, width in pairs])
 
     def _biases_are_joined(self) -> bool:
-        for layer, part in zip(self.layers, self._bias_slices):  # noqa: B905 - there may be no slices
+        for layer, address in zip(self.layers, self._bias_addresses):  # noqa: B905 - there may be none
             bias = layer._current_bias()
-            if bias is not part and (bias is None or part is None or bias.data_ptr() != part.data_ptr()):
+            if (None if bias is None else bias.data_ptr()) != address:
                 return False
-        return bool(self._bias_slices)
+        return bool(self._bias_addresses)
 
     def _join_biases(self) -> None:
         biases = [layer.bias for layer in self.layers]
         given = [each for each in biases if each is not None]
-        self._bias, self._bias_slices = None, [] if given else [None] * len(biases)
+        self._bias, self._bias_addresses = None, [] if given else [None] * len(biases)
         plain = all(type(each) is torch.nn.Parameter and not (each.is_inference() or each.is_meta) for each in given)
         if self._weight is None or not plain or len({(each.dtype, each.device) for each in given}) != 1:
             return
         self._bias = self._concatenated_bias(given[0].dtype)
         assert self._bias is not None
         for bias, part in zip(biases, self._bias.split(self.widths), strict=True):
-            self._bias_slices.append(None if bias is None else part)
+            self._bias_addresses.append(None if bias is None else part.data_ptr())
             if bias is not None:
                 bias.data = part
 
@@ -130,6 +137,7 @@ class Group:
         data = torch.cat([layer.weight_data.view(torch.uint8) for layer in layers]).view(layers[0].weight_data.dtype)
         pairs = zip(data.split(self.widths), scale.split([len(each) for each in scales]), strict=True)
         self._weight, self._slices = (data, scale), [(rows.detach(), scales.detach()) for rows, scales in pairs]
+        self._addresses = _addresses_of(self._slices)
         for layer, part in zip(layers, self._slices, strict=True):
             (layer.weight_data, layer.weight_scale), layer.scaling = part, scaling
 
@@ -139,11 +147,31 @@ def can_join_now() -> bool:
     return not (is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()))
 
 
+def checks_when_run() -> bool:
+    """Whether this is compiled code, which leaves some checks to `joined`. An exported program's tensors lie apart."""
+    # `is_exporting()` is true under torch.compile too.
+    return is_compiling() and not getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _addresses_of(slices: list[tuple[Tensor, Tensor]]) -> list[tuple[int, int]]:
+    """An assignment to `.data` changes nothing else."""
+    return [(data.data_ptr(), scale.data_ptr()) for data, scale in slices]
+
+
+def _options(layer: Linear) -> tuple[object, ...]:
+    """The part of `_settings` that compiled code can read."""
+    is_dynamic = layer._buffers["input_scale"] is None
+    return layer.input_scaling, layer.power_of_two, layer.amax_limit, is_dynamic, layer._current_bias() is None
+
+
 def _settings(layer: Linear) -> tuple[object, ...]:
     """Changes with `_way`, or when a bias comes or goes, and never waits for the device."""
     scale = layer._buffers["input_scale"]
-    static = None if scale is None else (id(scale), 0 if scale.is_inference() else scale._version)
-    return layer.input_scaling, layer.power_of_two, layer.amax_limit, static, layer._current_bias() is None
+    return _options(layer), None if scale is None else (scale.data_ptr(), version_of(scale), id(scale))
 
 
 def _way(layer: Linear) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 
 def name_of(node: ast.AST | None) -> str | None:
@@ -89,25 +90,31 @@ class Norm:
 
 
 FLOAT32 = "float32"
+# Of a residual in its sum, which has the strides of its first term.
+Place = Literal["first", "last"]
 
 
 @dataclass(eq=False)
 class Product:
-    """`down(activation(layers(norm(x)))) + residual`. With several results, it has no more than a norm."""
+    """`down(activation(layers(norm(x) * gain + shift))) * gate + residual`. Several results end at `layers`."""
 
     writes: list[str]
     layers: list[str]
     x: str
     norm: Norm | None = None
+    gain: str | None = None  # only with a norm that has no terms of its own
+    shift: str | None = None  # only with a gain
     activation: str | None = None
     down: str | None = None
+    gate: str | None = None  # only with a residual
     residual: str | None = None
+    place: Place | None = None
     dense: list[bool] = field(default_factory=list)  # for each of several results, whether it must be contiguous
 
     @property
     def reads(self) -> list[str]:
         norm = (self.norm.weight, self.norm.bias) if self.norm else ()
-        return [name for name in (self.x, *norm, self.residual) if name]
+        return [name for name in (self.x, *norm, self.gain, self.shift, self.gate, self.residual) if name]
 
     @property
     def is_bare(self) -> bool:
@@ -117,12 +124,14 @@ class Product:
     @property
     def savings(self) -> int:
         """How many calls it has taken in."""
-        return len(self.layers) - 1 + sum(map(bool, (self.norm, self.activation, self.down, self.residual)))
+        parts = (self.norm, self.gain, self.shift, self.activation, self.down, self.residual)
+        return len(self.layers) - 1 + sum(map(bool, parts))
 
     @property
     def description(self) -> str:
         layers = f"{len(self.layers)} layers" if len(self.writes) > 1 else "MLP" if self.down else "layer"
-        parts = (self.norm and "norm", layers, not self.down and self.activation, self.residual and "residual")
+        norm, residual = "modulated norm" if self.gain else "norm", "gated residual" if self.gate else "residual"
+        parts = (self.norm and norm, layers, not self.down and self.activation, self.residual and residual)
         return " + ".join(part for part in parts if part)
 
 

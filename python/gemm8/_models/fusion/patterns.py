@@ -27,7 +27,16 @@ _READING_FUNCTIONS = (isinstance, hasattr, getattr, len)
 def apply(lines: list[Line], facts: Facts) -> None:
     _drop_unread(lines, facts)
     for block in list(blocks_in(lines)):
-        for pattern in (_activation, _same_input, _mlp, _regrouped_sum, _residual, _norm):
+        for pattern in (
+            _activation,
+            _same_input,
+            _mlp,
+            _regrouped_sum,
+            _residual,
+            _gated_residual,
+            _norm,
+            _modulated_norm,
+        ):
             while pattern(_Block(block, facts)):
                 pass
     _drop_unread(lines, facts)
@@ -270,11 +279,20 @@ def _mlp(block: _Block) -> bool:
     return False
 
 
-def _sum(line: Line | None) -> tuple[str, str] | None:
+def _operands(line: Line | None, operator: type[ast.operator]) -> tuple[str, str] | None:
     match line.value if isinstance(line, Statement) and line.target else None:
-        case ast.BinOp(ast.Name(left), ast.Add(), ast.Name(right)):
+        case ast.BinOp(ast.Name(left), found, ast.Name(right)) if isinstance(found, operator):
             return left, right
     return None
+
+
+def _sum(line: Line | None) -> tuple[str, str] | None:
+    return _operands(line, ast.Add)
+
+
+def _both_ways(line: Line | None, operator: type[ast.operator]) -> tuple[tuple[str, str], ...]:
+    operands = _operands(line, operator)
+    return (operands, (operands[1], operands[0])) if operands else ()
 
 
 def _takes_a_residual(block: _Block, name: str) -> Product | None:
@@ -310,35 +328,74 @@ def _regrouped_sum(block: _Block) -> bool:
     return False
 
 
+def _take_sum(block: _Block, product: Product, line: Line, residual: str) -> None:
+    block.remove([product])
+    block.lines[block.lines.index(line)] = product
+    product.residual, product.writes = residual, list(line.writes)
+    product.place = "first" if _both_ways(line, ast.Add)[0][0] == residual else "last"
+
+
 def _residual(block: _Block) -> bool:
     for line in block.lines:
-        terms = _sum(line)
-        for result, residual in (terms, terms[::-1]) if terms else ():
+        for result, residual in _both_ways(line, ast.Add):
             product = _takes_a_residual(block, result)
             if product and block.is_quiet(product, line) and not _is_reordered_and_viewed(block, line.writes[0]):
-                block.remove([product])
-                block.lines[block.lines.index(line)] = product
-                product.residual, product.writes = residual, list(line.writes)
+                _take_sum(block, product, line, residual)
                 return True
     return False
 
 
-def _norm(block: _Block) -> bool:
-    for product in block.products:
-        normed = product.x
-        others = [line for line in block.readers[normed] if line is not product]
-        if product.norm or product.residual == normed or not all(block.asks_shape(line, normed) for line in others):
-            continue
-        found = formulas.norm_of(normed, block.size(product.layers[0], "in_features"), block, block.facts)
-        if found is None:
-            continue
-        norm, x, lines = found
-        start = min(lines, key=block.lines.index)
-        if all(block.is_quiet(start, line) for line in (product, *others)):
-            product.norm, product.x = norm, x
-            for line in others:  # The input has the shape and the device of the result.
-                assert isinstance(line, Statement)
-                block.lines[block.lines.index(line)] = line.with_operand(normed, x)
-            block.remove(lines)
-            return True
+def _gated_residual(block: _Block) -> bool:
+    for line in block.lines:
+        for gated, residual in _both_ways(line, ast.Add):
+            scaling = block.writer.get(gated)
+            for result, gate in _both_ways(scaling, ast.Mult) if block.only_reader(gated) else ():
+                product = _takes_a_residual(block, result)
+                if product and block.is_quiet(product, line) and not _is_reordered_and_viewed(block, line.writes[0]):
+                    block.remove([block.writer[gated]])
+                    product.gate = gate
+                    _take_sum(block, product, line, residual)
+                    return True
     return False
+
+
+def _norm(block: _Block) -> bool:
+    return any(_take_norm(block, product, product.x, []) for product in block.products)
+
+
+def _modulated_norm(block: _Block) -> bool:
+    """`norm(x) * gain + shift`, where the call computes those two, as in a diffusion transformer."""
+    for product in block.products:
+        last = block.writer.get(product.x) if block.only_reader(product.x) else None
+        for scaled, shift in (*_both_ways(last, ast.Add), (product.x, None)):
+            scaling = block.writer.get(scaled) if block.only_reader(scaled) else None
+            for normed, gain in _both_ways(scaling, ast.Mult):
+                modulation = [line for line in (scaling, last) if line]
+                if block.only_reader(normed) and _take_norm(block, product, normed, modulation):
+                    product.gain, product.shift = gain, shift
+                    return True
+    return False
+
+
+def _take_norm(block: _Block, product: Product, normed: str, modulation: list[Line]) -> bool:
+    """`modulation` has the lines between the norm and the product, which go into it too."""
+    others = [line for line in block.readers[normed] if line is not product and line not in modulation]
+    if product.norm or normed in (product.gate, product.residual):
+        return False
+    if not all(block.asks_shape(line, normed) for line in others):
+        return False
+    found = formulas.norm_of(normed, block.size(product.layers[0], "in_features"), block, block.facts)
+    if found is None:
+        return False
+    norm, x, lines = found
+    start = min(lines, key=block.lines.index)
+    if (modulation and (norm.weight or norm.bias)) or not all(
+        block.is_quiet(start, each) for each in (product, *others)
+    ):
+        return False
+    product.norm, product.x = norm, x
+    for line in others:  # The input has the shape and the device of the result.
+        assert isinstance(line, Statement)
+        block.lines[block.lines.index(line)] = line.with_operand(normed, x)
+    block.remove([*lines, *modulation])
+    return True

@@ -139,12 +139,18 @@ class _Writer:
 
     def _product(self, product: Product) -> str:
         group = f"_groups[{self._products.index(product)}]"
-        start = f"({', '.join(product.layers)},), {product.x}, {self._norm(product)}"
+        constant, x = self._facts.constant, f"{product.x}, {self._norm(product)}"
+        if product.gain:
+            x = f"*{constant(steps.modulated)}({x}, {product.gain}, {product.shift is not None}, {product.shift})"
+        start = f"{group}, ({', '.join(product.layers)},), {x}"
         if len(product.writes) > 1:
-            results = ", ".join(product.writes)
-            return f"{results} = {self._facts.constant(steps.several)}({group}, {start}, {tuple(product.dense)})"
-        end = f"{product.activation!r}, {product.down}, {product.residual is not None}, {product.residual}"
-        return f"{product.writes[0]} = {self._facts.constant(steps.chain)}({group}, {start}, {end})"
+            return f"{', '.join(product.writes)} = {constant(steps.several)}({start}, {tuple(product.dense)})"
+        total = f"{product.place!r}, {product.residual}"
+        end = "None, None" if product.gate else total
+        call = f"{constant(steps.chain)}({start}, {product.activation!r}, {product.down}, {end})"
+        if product.gate:
+            call = f"{constant(steps.gated_sum)}({call}, {product.gate}, {total})"
+        return f"{product.writes[0]} = {call}"
 
     def _norm(self, product: Product) -> str:
         norm = product.norm

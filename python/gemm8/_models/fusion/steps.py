@@ -6,17 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gemm8._models.fusion import joined
 from gemm8._models.fusion.algebra import GATES
-from gemm8._models.fusion.groups import Group
+from gemm8._models.fusion.groups import Group, checks_when_run
+from gemm8._models.fusion.lines import Place
 from gemm8._modules import promise
 from gemm8._modules.linear import Linear, result_dtype
-from gemm8._ops.operands import default_dtype
+from gemm8._ops.norms import NORM_PARAMETERS
 from gemm8._ops.quantize import rms_norm_quantize
 
 # The fields of `lines.Norm`, with tensors and types in place of variables.
 Norm = tuple[str, Tensor | None, Tensor | None, float, bool, tuple[torch.dtype, ...]]
 # The arguments after an operator's own, if it is one that norms.
 Norming = tuple[Any, ...]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def several(
@@ -31,7 +35,14 @@ def several(
     x, scale, norming, dtype = _operand(first, x, norm, weight is None)
     if weight is None:
         return [_linear(x, scale, layer._tensors(), layer, None, None, dtype, ()) for layer in layers]
-    whole = _linear(x, scale, (*weight, None, None, group.bias(dtype), None), first, None, None, dtype, norming)
+    bias = group.bias(dtype)
+    if checks_when_run():
+        norm_arguments = norming[1:] or (None,) * len(NORM_PARAMETERS)
+        whole = joined.linear(
+            x, scale, *weight, bias, joined.parts_of(layers), first.input_scaling, dtype, *norm_arguments
+        )
+    else:
+        whole = _linear(x, scale, (*weight, None, None, bias, None), first, None, None, dtype, norming)
     parts = whole.split_with_sizes(group.widths, -1)
     return [part.contiguous() if copy else part for part, copy in zip(parts, dense)]  # noqa: B905 - faster
 
@@ -43,7 +54,7 @@ def chain(
     norm: Norm | None,
     activation: str | None,
     down: Linear | None,
-    adds: bool,
+    place: Place | None,
     residual: Any,
 ) -> Any:
     """`down(activation(ups(norm(x)))) + residual`. Two layers in `ups` are a gate and what it multiplies."""
@@ -52,7 +63,7 @@ def chain(
         x = x if norm is None else _normed(x, norm)
         out = _alone(first, x, GATES[activation or ""], None) * ups[1].forward(x)
         out = out if down is None else down.forward(out)
-        return out + residual if adds else out
+        return out if place is None else _sum(out, place, residual)
 
     x, scale, norming, dtype = _operand(first, x, norm, False)
     tensors = first._tensors()
@@ -63,7 +74,9 @@ def chain(
     if down is None and len(ups) == 1 and activation in GATES:
         width //= 2
     # Any other sum would change the result's type or shape.
-    fits = adds and type(residual) is Tensor and residual.dtype == dtype and residual.device == x.device
+    fits = type(residual) is Tensor and residual.dtype == dtype and residual.device == x.device
+    if fits and group.keeps_strides and place == "first":
+        fits = residual.is_contiguous()
     addend = residual if fits and residual.shape == (*x.shape[:-1], width) else None
     if down is None:
         out = _linear(x, scale, tensors, first, activation, addend, dtype, norming)
@@ -74,7 +87,44 @@ def chain(
         out = mlp.call(x, scale, *tensors, data, down_scale, bias, *options, *norming)
     else:
         out = _alone(down, _linear(x, scale, tensors, first, activation, None, dtype, norming), None, addend)
-    return out + residual if adds and addend is None else out
+    return out if place is None or addend is not None else _sum(out, place, residual)
+
+
+def modulated(x: Tensor, norm: Norm, gain: Any, shifts: bool, shift: Any) -> tuple[Tensor, Norm | None]:
+    """An input and its norm for `norm(x) * gain + shift`. If all tokens share those, they are the norm's own terms."""
+    kind, _, _, eps, _, types = norm
+    terms = (gain, shift) if shifts else (gain,)
+    alike = _result_type(norm) == x.dtype and _are_alike(x, terms)
+    if alike and (kind == "layer" or not shifts) and _are_one_row(x, terms):
+        return x, (kind, gain.reshape(-1), shift.reshape(-1) if shifts else None, eps, False, types)
+    x = _normed(x, norm)
+    if not shifts:
+        return x * gain, None
+    return (torch.addcmul(shift, x, gain) if alike else x * gain + shift), None
+
+
+def gated_sum(out: Tensor, gate: Any, place: Place, residual: Any) -> Any:
+    """`out * gate + residual`, in one pass if they allow it."""
+    if _are_alike(out, (gate, residual)) and (place == "first" or residual.is_contiguous()):
+        return torch.addcmul(residual, out, gate)
+    return _sum(out * gate, place, residual)
+
+
+def _sum(out: Tensor, place: Place, residual: Any) -> Any:
+    return residual + out if place == "first" else out + residual
+
+
+def _are_alike(x: Tensor, others: tuple[Any, ...]) -> bool:
+    dtype, device = x.dtype, x.device
+    for other in others:
+        if type(other) not in _PLAIN or other.dtype != dtype or other.device != device:
+            return False
+    return type(x) is Tensor
+
+
+def _are_one_row(x: Tensor, others: tuple[Tensor, ...]) -> bool:
+    shape = x.shape
+    return all(0 < other.dim() <= len(shape) and other.shape[-1] == other.numel() == shape[-1] for other in others)
 
 
 def _linear(
@@ -100,21 +150,21 @@ def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple
     """`x` and its scale as a product takes them, what is left for it to norm, and the type of its result."""
     if norm is not None:
         kind, weight, bias, eps, adds_one, _ = norm
-        scaling = layer.input_scaling
-        narrows = scaling is None and x.dtype == torch.float32
-        if not (narrows or layer._shapes_input_scales) and _result_type(norm) == x.dtype:
-            result_dtype(x)
+        scaling, own = layer.input_scaling, x.dtype
+        narrows = scaling is None and own == torch.float32
+        if not (narrows or layer._shapes_input_scales) and _result_type(norm) == own:
+            dtype = result_dtype(x)
             if adds_one and weight is not None:
                 weight = weight.float() + 1
             if not shared:
-                return x, layer._buffers["input_scale"], (None, kind, weight, bias, eps), default_dtype(x)
+                return x, layer._buffers["input_scale"], (None, kind, weight, bias, eps), dtype
             if kind == "rms" and scaling in ("row", "group") and layer.weight_data.dtype != torch.int8:
                 quantized = rms_norm_quantize(x, weight, eps, scaling)  # type: ignore[arg-type]
-                return quantized.data, quantized.scale, (), default_dtype(x)
+                return quantized.data, quantized.scale, (), dtype
         x = _normed(x, norm)
-    result_dtype(x)
+    dtype = result_dtype(x)
     data, scale = layer._operand(x, shared=shared)
-    return data, scale, (), default_dtype(x)
+    return data, scale, (), dtype
 
 
 def _result_type(norm: Norm) -> torch.dtype:
@@ -128,11 +178,14 @@ def _result_type(norm: Norm) -> torch.dtype:
 def _normed(x: Tensor, norm: Norm) -> Tensor:
     """For where no product can take the norm."""
     kind, weight, bias, eps, adds_one, _ = norm
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    dtype = _result_type(norm)
+    # PyTorch's norms work in float32 as it is, so a bare one needs no wide copy.
+    if weight is not None or bias is not None or x.dtype != dtype or not x.is_floating_point():
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
     if weight is not None:
         weight = weight.to(x.dtype) + 1 if adds_one else weight.to(x.dtype)
     if kind == "rms":
         out = functional.rms_norm(x, x.shape[-1:], weight, eps)
     else:
         out = functional.layer_norm(x, x.shape[-1:], weight, None if bias is None else bias.to(x.dtype), eps)
-    return out.to(_result_type(norm))
+    return out.to(dtype)
