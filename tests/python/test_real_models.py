@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import runpy
+import wave
 from pathlib import Path
 
 import pytest
 import torch
 
 import gemm8
+import rounding_twin
 from gemm8._bench import architectures, contest
 from gemm8._bench.model import Llama, ModelCase
 from pretrained import needs
@@ -16,6 +18,7 @@ from pretrained import needs
 transformers = pytest.importorskip("transformers")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "perplexity.py"
+SAMPLES = Path(__file__).parent / "fixtures" / "samples"
 
 
 @pytest.mark.slow
@@ -63,6 +66,53 @@ def test_t5_translates_to_the_same_text(device):
     for model in models:
         translated = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=16), skip_special_tokens=True)
         assert translated == ["Das Haus ist wunderbar.", "Guten Morgen, mein Freund."]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_vit_sees_the_same_things(device):
+    image = pytest.importorskip("PIL.Image")
+    models = original_and_converted(transformers.AutoModelForImageClassification, "google/vit-base-patch16-224", device)
+    pictures = [image.open(SAMPLES / f"{name}.jpg").tobytes() for name in ("cat", "coffee", "rocket")]
+    pixels = torch.frombuffer(bytearray().join(pictures), dtype=torch.uint8).view(3, 224, 224, 3).to(device)
+    for model in models:
+        classes = model(pixels.permute(0, 3, 1, 2) / 127.5 - 1).logits.argmax(-1).tolist()
+        assert [model.config.id2label[each].split(",")[0] for each in classes] == [
+            "Egyptian cat",
+            "espresso",
+            "missile",
+        ]
+
+
+def recording(name):
+    with wave.open(str(SAMPLES / f"{name}.wav")) as file:
+        return (torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 32768).numpy()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_whisper_hears_the_same_words(device):
+    """The original is torn between "round" and "brown" in the last clip, and rounding tips it either way.
+
+    So that clip's odds are compared, and may move about as far as they do in a twin that rounds in plain PyTorch.
+    """
+    name = "openai/whisper-tiny"
+    original, converted = original_and_converted(transformers.AutoModelForSpeechSeq2Seq, name, device)
+    layers = [key for key, layer in converted.named_modules() if isinstance(layer, gemm8.nn.Linear)]
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    clips = processor([recording(each) for each in ("call", "april", "fox")], sampling_rate=16000, return_tensors="pt")
+    clips, odds = clips.input_features.to(device), []
+    processor.tokenizer.set_prefix_tokens("en", "transcribe", False)
+    words = processor.tokenizer(" The quick brown fox jumps over the lazy dog.", return_tensors="pt").input_ids.to(
+        device
+    )
+    for model in (original, converted):
+        texts = processor.batch_decode(model.generate(clips[:2], language="en"), skip_special_tokens=True)
+        assert texts == [" Please call me tomorrow morning at the office.", " It was a bright cold day in April."]
+    for model in (original, converted, rounding_twin.make(original, layers)):
+        odds.append(model(clips[2:], decoder_input_ids=words[:, :-1]).logits[0, 3:].softmax(-1))
+    ours, twins = ((each - odds[0]).abs().sum() for each in odds[1:])
+    assert ours < 2 * twins
 
 
 @pytest.mark.parametrize(("tokens", "eager"), [(1, False), (16, False), (1, True)])
