@@ -43,6 +43,7 @@ add_library(gemm8 SHARED
   src/layers/projection.cpp
   src/layers/steps.cpp
   src/plan/choose.cpp
+  src/plan/mixture.cpp
   src/plan/plan.cpp
   src/plan/repack.cpp
   src/plan/sequence.cpp

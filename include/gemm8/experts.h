@@ -16,6 +16,9 @@ struct SortByExpert {
   MutableView slots{};          ///< [T, C] int32. Receives each choice's row, or -1.
   std::optional<View> scale{};  ///< [T, G] fp32: row or group scales, which travel with their tokens.
   std::optional<MutableView> sorted_scale{};  ///< [T * C, G]
+  /// [T * C] int32. Receives each row's token, for `Matmul::rows`. Nothing is copied then: leave `x`, `sorted` and the
+  /// scales unset.
+  std::optional<MutableView> tokens{};
 };
 
 /// out[t] = addend[t] + the sum over c of expert_weights[t, c] * sorted[slots[t, c]], in fp32 and in that order.

@@ -83,9 +83,24 @@ struct Matmul {
   /// A hint that other products of gemm8 come straight before and after this one, as in a decoder layer. With few
   /// tokens it is then planned for the time of the whole chain. An addend implies it.
   bool chained = false;
+  /// [E] int32 or int64, which masks a batch: `a` is [E, R, K], and entry e has counts[e] live rows. The others may
+  /// hold anything, and theirs in `out` are not written. The CPU refuses a count outside 0 to R; a GPU clamps it.
+  std::optional<View> counts{};
+  int expected_count = 0;  ///< The usual count, which only guides the plan. 0: half of R.
+  /// [E] int32 or int64 multiples of 128, for the gradient of a grouped product's weights: `a` is [E, M, K], and entry
+  /// e sums only from k_offsets[e - 1] up to k_offsets[e]. An empty sum is zero. It takes scales, and no other option.
+  /// The CPU refuses other offsets; a GPU rounds them up and clamps them.
+  std::optional<View> k_offsets{};
+  /// [M] contiguous int32, with `offsets`: the product's row i is row rows[i] of `a` and `scale_a`, which may then have
+  /// any number of rows. An index outside them is clamped.
+  std::optional<View> rows{};
+  /// [S] int32 or int64, with `offsets` of [S]: group s meets b[experts[s]], in any order. The rows of a group that
+  /// names no matrix, and those past the last offset, are not written.
+  std::optional<View> experts{};
 };
 
-/// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up` and `offsets`.
+/// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up`, `offsets`
+/// and `rows`.
 GEMM8_API Dims output_shape(const Matmul& product);
 
 }  // namespace gemm8

@@ -115,6 +115,12 @@ float parse_number(Argument value) {
   throw type_error(value, "a number");
 }
 
+int parse_count(Argument value) {
+  int count = 0;
+  if (!pytorch::is_tensor(value) && nb::try_cast(value, count)) return count;
+  throw type_error(value, "a whole number below 2^31");
+}
+
 bool parse_flag(Argument value) {
   bool flag = false;
   if (nb::try_cast(value, flag)) return flag;

@@ -20,6 +20,7 @@ Activation parse_activation(Argument value, GateClamp& clamp);
 Accumulate parse_accumulate(Argument value);
 Backend parse_backend(Argument value);
 float parse_number(Argument value);
+int parse_count(Argument value);
 bool parse_flag(Argument value);
 
 Error type_error(Argument value, const char* wanted);

@@ -57,7 +57,8 @@ Matmul read_product(Call& call, Arguments<kParameters> in) {
 constexpr char kScaledMm[] =
     "Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype, str? activation, "
     "Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend, Tensor!? amax, Tensor! out, "
-    "Tensor!? out_before_bias, bool round_before_bias, float? overlap, float? prefetch";
+    "Tensor!? out_before_bias, bool round_before_bias, float? overlap, float? prefetch, Tensor? counts, "
+    "int? expected_count, Tensor? k_offsets";
 
 template <auto use>
 nb::object with_product(Call& call, Arguments<kScaledMm> in) {
@@ -71,18 +72,22 @@ nb::object with_product(Call& call, Arguments<kScaledMm> in) {
   if (const Argument flag = in["round_before_bias"]; !flag.is_none()) product.round_before_bias = parse_flag(flag);
   if (const Argument share = in["overlap"]; !share.is_none()) product.overlap = parse_number(share);
   if (const Argument share = in["prefetch"]; !share.is_none()) product.prefetch = parse_number(share);
+  if (const Argument counts = in["counts"]; !counts.is_none()) product.counts = call.indices(counts);
+  if (const Argument count = in["expected_count"]; !count.is_none()) product.expected_count = parse_count(count);
+  if (const Argument ends = in["k_offsets"]; !ends.is_none()) product.k_offsets = call.indices(ends);
   attach_output(call, product, in["out_dtype"], in["out"]);
   return use(call, product);
 }
 
 constexpr char kGroupedMm[] =
     "Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor offsets, Tensor? bias, ScalarType? out_dtype, "
-    "str? activation, str accumulate, Tensor! out";
+    "str? activation, str accumulate, Tensor! out, Tensor? experts";
 
 template <auto use>
 nb::object with_grouped_product(Call& call, Arguments<kGroupedMm> in) {
   Matmul product = read_product(call, in);
   product.offsets = call.indices(in["offsets"]);
+  if (const Argument experts = in["experts"]; !experts.is_none()) product.experts = call.indices(experts);
   attach_output(call, product, in["out_dtype"], in["out"]);
   return use(call, product);
 }

@@ -101,6 +101,10 @@ void check_addresses(const Matmul& product, Workspace workspace) {
   call.reads("bias", product.bias);
   call.reads("out_scale", product.out_scale);
   call.reads("offsets", product.offsets);
+  call.reads("counts", product.counts);
+  call.reads("k_offsets", product.k_offsets);
+  call.reads("experts", product.experts);
+  call.reads("rows", product.rows);
   if (product.addend && !same_elements(*product.addend, product.out)) call.reads("addend", *product.addend);
   if (product.up) {
     call.reads("up.b", product.up->b);
@@ -145,11 +149,14 @@ void check_addresses(const Dequantize& dequantization, Workspace workspace) {
 
 void check_addresses(const SortByExpert& sort, Workspace workspace) {
   Footprint call(workspace);
-  call.writes("sorted", sort.sorted);
+  if (sort.tokens)
+    call.writes("tokens", sort.tokens);
+  else
+    call.writes("sorted", sort.sorted);
   call.writes("sorted_scale", sort.sorted_scale);
   call.writes("offsets", sort.offsets);
   call.writes("slots", sort.slots);
-  call.reads("x", sort.x);
+  if (!sort.tokens) call.reads("x", sort.x);
   call.reads("scale", sort.scale);
   call.reads("expert_ids", sort.expert_ids);
 }

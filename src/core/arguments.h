@@ -44,4 +44,7 @@ class Arguments {
   Batch batch_;
 };
 
+/// Checks that a grid has a row for each token of `x`, as routing needs.
+void check_token_scales(const Arguments& arguments, const View& scale, const View& x);
+
 }  // namespace gemm8::detail

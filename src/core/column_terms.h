@@ -45,7 +45,8 @@ struct TermsRun : RowRun {
 
   GEMM8_INLINE void sums(int side, float (&values)[N]) const {
     // Scales that vary along K have been applied to each part of the sum already.
-    const float token_scale = problem.scales_vary_along_k() ? 1 : problem.scale_a.at(problem.batch, batch_index, row);
+    const float token_scale =
+        problem.scales_vary_along_k() ? 1 : problem.scale_a.at(problem.batch, batch_index, problem.row_of_a(row));
     GEMM8_UNROLL
     for (int i = 0; i < N; ++i) values[i] = unscaled[side][i] * token_scale;
   }

@@ -20,8 +20,12 @@ Sizes sizes_of(const Matmul& product) {
   if (a.size() == 0 || b.size() == 0) refuse("a is ", a, " and b is ", b, ", but each needs at least one axis.");
   if (product.offsets && (a.size() != 2 || b.size() != 3 || b[0] < 1))
     refuse("a is ", a, " and b is ", b, ", but a grouped product takes [M, K] and [E, K, N], with E at least 1.");
+  if (product.rows && (!product.offsets || product.rows->shape.size() != 1))
+    refuse("rows has shape ", product.rows->shape, ". Use [M], and only in a product with offsets.");
   Sizes sizes{.batch = batch_axes(a.size() > b.size() ? a : b),
-              .m = a.size() > 1 ? a[a.size() - 2] : 1,
+              .m = product.rows   ? product.rows->shape[0]
+                   : a.size() > 1 ? a[a.size() - 2]
+                                  : 1,
               .n = b.size() > 1 ? b[b.size() - 1] : 1,
               .k = a[a.size() - 1],
               .segmented = product.offsets.has_value()};
@@ -134,6 +138,58 @@ void describe_weights(const Arguments& arguments, const Matmul& product, const S
   }
 }
 
+void describe_bounds(const Arguments& arguments, const Matmul& product, const Sizes& sizes, Problem& problem) {
+  const auto take = [&](Bounds kind, const char* name, const View& bounds, const char* meaning) {
+    if (problem.bounded()) refuse("offsets, counts and k_offsets exclude each other. Set only one.");
+    if (kind != Bounds::row_ends &&
+        (product.a.shape.size() != 3 || sizes.batch.size() != 1 || product.b.shape.size() < 2))
+      refuse(name, " is given, but a is ", product.a.shape, " and b is ", product.b.shape,
+             ". Use [E, M, K] and [E, K, N].");
+    arguments.check(name, bounds, kIndexTypes);
+    const Dims shape = product.experts ? Dims{element_count(product.experts->shape)} : sizes.batch;
+    if (bounds.shape != shape)
+      refuse(name, " has shape ", bounds.shape, ", but b is ", product.b.shape, ". Use ", shape, ": ", meaning, ".");
+    problem.bounded_by = kind;
+    problem.bounds = arguments.matrix(bounds);
+    problem.bound_count = static_cast<int>(bounds.shape[0]);
+  };
+  if (product.experts) {
+    arguments.check("experts", *product.experts, kIndexTypes);
+    if (!product.offsets || product.experts->shape.size() != 1 || product.out_group_scales)
+      refuse("experts has shape ", product.experts->shape, ". Use a vector, with offsets and no out_group_scales.");
+    problem.entries = arguments.matrix(*product.experts);
+  }
+  if (product.expected_count < 0 || (product.expected_count > 0 && !product.counts))
+    refuse("expected_count is ", product.expected_count, ". Use a number of rows, and only with counts.");
+  if (product.offsets) {
+    take(Bounds::row_ends, "offsets", *product.offsets, "the row where each group ends");
+    if (product.out_before_bias) refuse("a grouped product has no out_before_bias. Leave it out.");
+  }
+  if (product.counts) {
+    take(Bounds::row_counts, "counts", *product.counts, "the live rows of each entry");
+    if (product.out_group_scales) refuse("a product with counts has no out_group_scales. Leave them out.");
+    if (sizes.batch[0] * sizes.m >= kSizeLimit)
+      refuse("a is ", product.a.shape, ", but a product with counts has fewer than 2^31 rows in all. Split the call.");
+    problem.usual_count =
+        product.expected_count > 0 ? std::min(product.expected_count, problem.m) : ceil_div(problem.m, 2);
+  }
+  if (product.k_offsets) {
+    take(Bounds::k_ends, "k_offsets", *product.k_offsets, "where each entry's part of K ends");
+    if (product.bias || product.activation != Activation::none || product.addend || product.out_group_scales ||
+        product.out_before_bias)
+      refuse("a product with k_offsets has no bias, activation, addend or second output. Leave them out.");
+  }
+}
+
+void describe_gathering(const Arguments& arguments, const Matmul& product, Problem& problem) {
+  const View& rows = *product.rows;  // NOLINT(*-unchecked-optional-access)
+  arguments.check("rows", rows, {DType::int32});
+  if (problem.m > 1 && rows.strides[0] != 1) refuse("rows has a stride of ", rows.strides[0], ". Make it contiguous.");
+  if (problem.m > 0 && product.a.shape[0] == 0) refuse("rows names ", problem.m, " rows, but a has none.");
+  problem.gathered = arguments.matrix(rows);
+  problem.a_rows = static_cast<int>(product.a.shape[0]);
+}
+
 /// An empty sum is zero whatever its scales hold, but a kernel would multiply it by them, and 0 * infinity is NaN.
 void drop_scales_of_empty_sum(Problem& problem) {
   if (problem.k == 0) problem.scale_a = problem.weights[0].scale = problem.weights[1].scale = ScaleGrid{};
@@ -200,20 +256,14 @@ Problem describe(const Matmul& product) {
   problem.overlap = product.overlap;
   problem.prefetch = product.prefetch;
   problem.batch_invariant = product.batch_invariant;
-  problem.chained = (product.chained || product.addend) && !product.offsets;
+  problem.chained = (product.chained || product.addend) && !product.offsets && !product.counts;
   if (product.max_sms > 0 && problem.device.is_cuda()) problem.max_blocks = product.max_sms;
   problem.batch = arguments.batch();
   problem.a = arguments.matrix(product.a);
   if (sizes.k <= 1) problem.a.col_stride = 1;
   problem.scale_a = arguments.scale("scale_a", product.scale_a, "a", product.a);
-  if (product.offsets) {
-    arguments.check("offsets", *product.offsets, kIndexTypes);
-    if (product.offsets->shape != sizes.batch)
-      refuse("offsets has shape ", product.offsets->shape, ", but b is ", product.b.shape, ". Use ", sizes.batch,
-             ": the row where each group ends.");
-    if (product.out_before_bias) refuse("a grouped product has no out_before_bias. Leave it out.");
-    problem.offsets = arguments.matrix(*product.offsets);
-  }
+  describe_bounds(arguments, product, sizes, problem);
+  if (product.rows) describe_gathering(arguments, product, problem);
   describe_weights(arguments, product, sizes, problem);
   drop_scales_of_empty_sum(problem);
   describe_outputs(arguments, product, output_shape(product, sizes), problem);

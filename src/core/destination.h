@@ -103,12 +103,12 @@ GEMM8_INLINE float settle_group_scale(const Problem& problem, float amax, int ba
 #endif
 }
 
-/// Zeros for up to N columns of a row that lies in no segment.
+/// Zeros for up to N columns of a row that lies in no segment, or has nothing to sum.
 template <int N>
-GEMM8_INLINE void clear_run(const Problem& problem, int row, int col) {
+GEMM8_INLINE void clear_run(const Problem& problem, int batch_index, int row, int col) {
   float zeros[N]{};
-  Destination(problem, 0).store(zeros, row, col, problem.n - col, 1);
-  if (problem.out_group_scales.present) settle_group_scale(problem, 0, 0, {row, col, true});
+  Destination(problem, batch_index).store(zeros, row, col, problem.n - col, 1);
+  if (problem.out_group_scales.present) settle_group_scale(problem, 0, batch_index, {row, col, true});
 }
 
 }  // namespace gemm8::detail

@@ -48,7 +48,7 @@ void fold(Operation& operation) {
   Batch& batch = operation.batch;
   if (batch.count == 0) return;
   if constexpr (std::is_same_v<Operation, Problem>) {
-    if (operation.segmented()) return;
+    if (operation.bounded()) return;
   }
   for (int axis = batch.rank - 1; axis >= 0; --axis)
     if (batch.sizes[axis] == 1) remove_batch_axis(operation, axis);

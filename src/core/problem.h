@@ -97,6 +97,14 @@ struct Finishing {
   bool adds = false, tracks_amax = false, exact = false;
 };
 
+/// What a product's `bounds` hold for each batch entry. They are on the device, so no plan depends on their values.
+enum class Bounds : std::uint8_t {
+  none,
+  row_ends,    // the batch is of the weights alone, and each entry meets one segment of the m rows
+  row_counts,  // each entry has m rows, of which the first are its segment
+  k_ends,      // each entry sums over its own whole groups of K
+};
+
 /// A `Matmul`. Both operands have K along their columns.
 struct Problem {
   Device device = Device::cpu();
@@ -106,15 +114,21 @@ struct Problem {
   Backend backend = Backend::automatic;
   bool constant_b = false, round_before_bias = false, batch_invariant = false;
   bool chained = false;  // see `Matmul::chained`
+  Bounds bounded_by = Bounds::none;
   float overlap = 0, prefetch = -1;
   int max_blocks = INT32_MAX;
   Batch batch;
   Matrix a;
   ScaleGrid scale_a;
   Matrix out, addend, amax, out_before_bias;
-  Matrix offsets;  // if present, the batch is of the weights alone, and each entry meets one segment of the m rows
   ScaleGrid out_scale, out_group_scales;
   Projection weights[2];  // under a gated activation, the gate and the up projection; otherwise only the first
+  Matrix bounds;
+  Matrix entries;   // if present, the batch entry of each bound, which is otherwise its index
+  Matrix gathered;  // if present, the row of `a` and `scale_a` for each of the m
+  int bound_count = 0;
+  int a_rows = 0;       // if they are gathered
+  int usual_count = 0;  // under `Bounds::row_counts`
 
   GEMM8_INLINE bool gated() const { return activation.gated; }
   GEMM8_INLINE int projections() const { return gated() ? 2 : 1; }
@@ -123,7 +137,29 @@ struct Problem {
     return scale_a.varies_along_k() || weights[0].scale.varies_along_k() ||
            (gated() && weights[1].scale.varies_along_k());
   }
-  GEMM8_INLINE bool segmented() const { return offsets.present; }
+  GEMM8_INLINE bool bounded() const { return bounded_by != Bounds::none; }
+  GEMM8_INLINE bool cuts_k() const { return bounded_by == Bounds::k_ends; }
+  GEMM8_INLINE bool segmented() const { return bounded() && !cuts_k(); }
+  /// -1 for a segment that is skipped.
+  GEMM8_INLINE int entry_of_bound(std::int64_t bound) const {
+    const std::int64_t entry = entries.present ? index_at(entries, 0, bound) : bound;
+    return entry >= 0 && entry < batch.count ? static_cast<int>(entry) : -1;
+  }
+  GEMM8_INLINE bool clears_spare_rows() const { return bounded_by == Bounds::row_ends && !entries.present; }
+  /// The batch as the tokens and the output have it.
+  Batch batch_of_rows() const { return bounded_by == Bounds::row_ends ? Batch{} : batch; }
+  /// What a plan expects of one batch entry.
+  double usual_rows() const {
+    return bounded_by == Bounds::row_ends ? 1.0 * m / batch.count : segmented() ? usual_count : m;
+  }
+  int usual_k() const { return cuts_k() ? round_up(ceil_div(k, batch.count), kGroup) : k; }
+  int rows_of_a() const { return gathered.present ? a_rows : m; }
+  /// Where a row of the product lies in `a` and `scale_a`.
+  GEMM8_INLINE int row_of_a(int row) const {
+    if (!gathered.present) return row;
+    const int index = reinterpret_cast<const std::int32_t*>(gathered.data)[row];
+    return index < 0 ? 0 : index < a_rows ? index : a_rows - 1;
+  }
   /// Whether the weights lie as [K, N], which a plan allows only where a kernel reads that.
   bool weights_are_row_major() const { return weights[0].b.col_stride != 1; }
   GEMM8_INLINE bool stops_before_bias() const { return round_before_bias || out_before_bias.present; }
@@ -148,7 +184,7 @@ struct Problem {
   template <class Visitor>
   void visit_others(Visitor&& visit) {
     for (Projection& weight : weights) visit(weight.b), visit(weight.scale), visit(weight.bias);
-    visit(amax), visit(out_scale), visit(offsets);
+    visit(amax), visit(out_scale), visit(bounds), visit(entries), visit(gathered);
   }
   bool operator==(const Problem&) const = default;
 };

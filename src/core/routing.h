@@ -16,11 +16,16 @@ struct Sorting {
   Device device = Device::cpu();
   int m = 0, k = 0, top_k = 0, experts = 0, scale_groups = 0;
   Matrix expert_ids, x, scale, offsets, slots, sorted, sorted_scale;
+  Matrix tokens;  // if present, nothing is copied
 
   /// -1 for an id that names no expert.
   GEMM8_INLINE int checked(std::int64_t id) const { return id >= 0 && id < experts ? static_cast<int>(id) : -1; }
   GEMM8_INLINE int expert_of(int choice) const { return checked(index_at(expert_ids, choice / top_k, choice % top_k)); }
   GEMM8_INLINE int& slot_of(int choice) const { return int32_at(slots, choice / top_k, choice % top_k); }
+  GEMM8_INLINE void place(int choice, int slot) const {
+    slot_of(choice) = slot;
+    if (tokens.present && slot >= 0) int32_at(tokens, 0, slot) = choice / top_k;
+  }
 
   template <class Visitor>
   void visit_rows(Visitor&& visit) {
@@ -28,7 +33,7 @@ struct Sorting {
   }
   template <class Visitor>
   void visit_others(Visitor&& visit) {
-    visit(offsets), visit(sorted), visit(sorted_scale);
+    visit(offsets), visit(sorted), visit(sorted_scale), visit(tokens);
   }
   bool operator==(const Sorting&) const = default;
 };
@@ -63,6 +68,14 @@ struct Mixing {
     visit(sorted);
   }
   bool operator==(const Mixing&) const = default;
+};
+
+/// The operations of a `Moe` whose up product gathers its tokens. A cast that the layer does not need is null.
+struct Mixture {
+  const Cast *input_cast = nullptr, *hidden_cast = nullptr;
+  const Sorting* sorting = nullptr;
+  const Problem *up = nullptr, *down = nullptr;
+  const Mixing* mixing = nullptr;
 };
 
 }  // namespace gemm8::detail

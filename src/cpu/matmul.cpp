@@ -110,7 +110,7 @@ class Worker {
     for (int row = 0; row < round_up(rows_, tiling_.panel_tokens); ++row) {
       float* widened = tiling_.by_dots ? &tokens_[row * depth] : weights_;
       if (row < rows_)
-        widen(problem_.a, problem_.scale_a, first_row_ + row, widened);
+        widen(problem_.a, problem_.scale_a, problem_.row_of_a(first_row_ + row), widened);
       else
         std::fill_n(widened, depth, 0.F);
       if (tiling_.by_dots) continue;
@@ -208,7 +208,7 @@ class CpuKernel final : public Kernel {
   }
 
   void launch(const Problem& problem, const Config& config, const Context& context) const override {
-    if (problem.segmented())
+    if (problem.bounded())
       return for_each_segment(problem, [&](const Problem& segment) { launch(segment, config, context); });
     const int threads = thread_count(context.stream, 1.0 * problem.batch.count * problem.n * (problem.k + 16.0) *
                                                          ceil_div(problem.m, kFewTokens) / 4);

@@ -1,6 +1,6 @@
 add_library(gemm8_portable_kernels OBJECT
   experts/routing.cu
-  experts/row_tiles.cu
+  experts/work_list.cu
   portable/direct.cu
   portable/product.cu
   quantize/both_ways.cu
@@ -20,6 +20,7 @@ add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/turned_256.cu
   hopper/menu/row_major.cu
   hopper/menu/wide_e5m2.cu
+  stream/experts.cu
   stream/product.cu)
 # With any other target, nvcc would put wgmma into portable PTX without a word.
 set_target_properties(gemm8_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
@@ -42,6 +43,7 @@ target_sources(gemm8 PRIVATE
   hopper/launch.cpp
   hopper/table.cpp
   quantize/launch.cpp
+  stream/experts_launch.cpp
   stream/kernel.cpp
   tensor_map.cpp)
 target_link_libraries(gemm8 PRIVATE gemm8_cudart)

@@ -21,6 +21,10 @@ void launch(const TwoWayCast&, const Context&) { refuse_cuda(); }
 void launch(std::span<const Copy>, const Context&) { refuse_cuda(); }
 void launch(const Sorting&, const Context&) { refuse_cuda(); }
 void launch(const Mixing&, const Context&) { refuse_cuda(); }
+bool can_stream(const Mixture&, const DeviceInfo&) { return false; }
+bool gains_by_streaming(const Mixture&) { refuse_cuda(); }
+std::size_t scratch_bytes(const Mixture&) { refuse_cuda(); }
+void launch(const Mixture&, const Context&) { refuse_cuda(); }
 DeviceScope::DeviceScope(int) { refuse_cuda(); }
 DeviceScope::~DeviceScope() = default;
 

@@ -85,18 +85,19 @@ class Builder {
     chain_.add(product, input.name, projection.name());
   }
 
-  /// The steps from the quantised input to the hidden layer as `down` takes it. With offsets, they are grouped.
+  /// The steps from the quantised input to the hidden layer as `down` takes it. After a sort, they are grouped.
   template <class Layer>
   Input hidden_layer(const Layer& layer, const Input& input, const Projection& up, const Projection& down,
-                     const std::optional<View>& offsets = {}) const {
+                     const SortByExpert* sort = nullptr) const {
     Input hidden{
         "the hidden layer", "hidden_scale", {}, layer.hidden_scale.value_or(Scale()), layer.hidden_scale.has_value()};
     if (const auto& grid = hidden.scale.grid; grid && element_count(grid->shape) != 1)
       refuse("hidden_scale has shape ", grid->shape, ". Use one element, or a number.");
 
     Matmul product = up.times(input);
-    product.offsets = offsets;
-    const Dims shape = with_last_size(input.data.shape, up.width());
+    if (sort) product.offsets = sort->offsets, product.rows = sort->tokens;
+    const Dims shape =
+        sort ? Dims{element_count(sort->slots.shape), up.width()} : with_last_size(input.data.shape, up.width());
     const DType down_type = down.weight().dtype;
     // A tile knows a static or a group scale, but not a row's, and a product cannot write int8. Those take a pass.
     if (quantizes_input_of(down) && is_fp8(down_type) &&
@@ -116,6 +117,16 @@ class Builder {
     hidden.data = product.out;
     quantize(hidden, down);
     return hidden;
+  }
+
+  /// Orders the choices by expert, and leaves the tokens where they are for the up product to gather.
+  SortByExpert rank(const View& expert_ids, std::int64_t experts) const {
+    const SortByExpert sort{.expert_ids = expert_ids,
+                            .offsets = chain_.indices({experts}),
+                            .slots = chain_.indices(expert_ids.shape),
+                            .tokens = chain_.indices({element_count(expert_ids.shape)})};
+    chain_.add(sort);
+    return sort;
   }
 
   /// Sorts `input` by expert, and leaves it naming the sorted rows.
@@ -249,8 +260,9 @@ Chain chain_of(const Moe& layer, void* workspace) {
   Chain chain(layer.x.device, workspace, 6);
   const Builder steps(chain, layer, false);
   steps.quantize(input, up);
-  const SortByExpert sort = steps.sort(input, layer.expert_ids, up.weight().shape[0]);
-  const Input hidden = steps.hidden_layer(layer, input, up, down, sort.offsets);
+  const SortByExpert sort = std::getenv("S_COPY") ? steps.sort(input, layer.expert_ids, up.weight().shape[0])
+                                                  : steps.rank(layer.expert_ids, up.weight().shape[0]);  // KNOB
+  const Input hidden = steps.hidden_layer(layer, input, up, down, &sort);
   Matmul product = down.times(hidden);
   product.offsets = sort.offsets;
   product.out = chain.operand(layer.out.dtype, with_last_size(hidden.data.shape, down.width()));

@@ -33,6 +33,12 @@ void launch(std::span<const Copy> copies, const Context& context);
 void launch(const Sorting& sorting, const Context& context);
 void launch(const Mixing& mixing, const Context& context);
 
+/// For a few tokens, two launches can stand for all of a mixture's steps, if none of those repacks an input.
+bool can_stream(const Mixture& mixture, const DeviceInfo& device);
+bool gains_by_streaming(const Mixture& mixture);
+std::size_t scratch_bytes(const Mixture& mixture);
+void launch(const Mixture& mixture, const Context& context);
+
 /// Makes a device current on this thread for a while, with a context even if the thread had none.
 class DeviceScope {
  public:

@@ -118,6 +118,11 @@ void restrict_kernels(const std::string& prefix) {
   invalidate_choices();
 }
 
+std::string kernel_restriction() {
+  const std::lock_guard lock(restriction_mutex);
+  return restriction;
+}
+
 std::vector<std::string_view> kernel_names(Device device) {
   std::vector<std::string_view> names;
   for (const auto& kernel : kernel_table())

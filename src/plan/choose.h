@@ -20,6 +20,9 @@ GEMM8_API Choice choose(const Problem& problem, const DeviceInfo& device);
 /// The kernel that a configuration names. Refuses one that is not legal for the problem.
 const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device);
 
+/// The prefix that `restrict_kernels` was last given.
+std::string kernel_restriction();
+
 /// Changes whenever `choose` may answer differently.
 unsigned choice_generation();
 void invalidate_choices();

@@ -42,10 +42,11 @@ bool reads_row_major(const Problem& problem, const Layouts& read) {
 const char* why_repack_a(const Problem& problem, const Layouts& read) {
   Problem as_given = problem, packed = problem;
   WorkspaceLayout unused;
-  packed.a = Temporary::packed(problem.a, problem.a.dtype, problem.batch, problem.m, problem.k, unused).layout;
+  packed.a =
+      Temporary::packed(problem.a, problem.a.dtype, problem.batch, problem.rows_of_a(), problem.k, unused).layout;
   fold(as_given);
   fold(packed);
-  if (const char* reason = why_unreadable(as_given.a, as_given.m, problem.k, read)) return reason;
+  if (const char* reason = why_unreadable(as_given.a, as_given.rows_of_a(), problem.k, read)) return reason;
   // Otherwise each batch entry would read all the weights again, and might get other bits than the contiguous tensor.
   return packed.m > as_given.m ? "its batch axes do not continue its rows" : nullptr;
 }
@@ -142,7 +143,7 @@ std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, Wor
   }
   if (!repacks.empty()) problem.constant_b = false;  // the promise does not cover what this call writes
 
-  widen(problem, problem.scale_a, "scale_a", problem.a.format(), problem.m, k, workspace, repacks);
+  widen(problem, problem.scale_a, "scale_a", problem.a.format(), problem.rows_of_a(), k, workspace, repacks);
   widen(problem, problem.out_scale, "out_scale", problem.out.format(), 1, 1, workspace, repacks);
   // Only some kernels take such an addend, and with one token it may turn into an ordinary one.
   if (!read.strided_addend && problem.batch_invariant && problem.addend.present && problem.addend.col_stride != 1 &&
@@ -152,10 +153,11 @@ std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, Wor
   if (!reads_operands) return repacks;
   const char* reason = why_repack_a(problem, read);
   if (widens_a(problem, device, reason != nullptr))
-    repacks.emplace_back(problem, problem.a, DType::fp16, problem.m, k, workspace,
+    repacks.emplace_back(problem, problem.a, DType::fp16, problem.rows_of_a(), k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");
   else if (reason)
-    repacks.emplace_back(problem, problem.a, problem.a.dtype, problem.m, k, workspace, text("repack a: ", reason));
+    repacks.emplace_back(problem, problem.a, problem.a.dtype, problem.rows_of_a(), k, workspace,
+                         text("repack a: ", reason));
   return repacks;
 }
 

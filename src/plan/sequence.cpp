@@ -70,6 +70,7 @@ void place(Operation& operation, std::span<const void* const> regions) {
 }  // namespace
 
 std::string PlannedSequence::explain() const {
+  if (streamed) return streamed->explanation;
   std::string lines;
   for (std::size_t i = 0; i < plans.size(); ++i)
     lines += is_absorbed(i) ? "inside the next kernel: " + steps_of<Cast>(plans[i])->summary()
@@ -78,13 +79,15 @@ std::string PlannedSequence::explain() const {
 }
 
 Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes) {
-  std::size_t scratch = 0;
+  std::optional<StreamedMixture> streamed = plan_streaming(plans);
+  std::size_t scratch = streamed ? streamed->scratch_bytes : 0;
   for (const Plan& plan : plans) scratch = std::max(scratch, plan.workspace_bytes());
   unsigned absorbed = 0;
   for (std::size_t i = 0; i + 1 < plans.size(); ++i) absorbed |= absorbs(plans[i + 1], plans[i]) ? 1U << i : 0;
   const DeviceInfo& device = PlanState::of(plans.front()).device;
   return Plan(std::make_shared<const PlanState>(
-      PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes, absorbed}, temporaries_bytes + scratch}));
+      PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes, absorbed, std::move(streamed)},
+                temporaries_bytes + scratch}));
 }
 
 void* stand_in(int region, const void* actual) {
@@ -116,6 +119,13 @@ void Sequence::launch(std::span<const void* const> regions, Stream stream) const
   Context context{state.device, stream, workspace + planned.temporaries_bytes};
   std::optional<cuda::DeviceScope> scope;
   if (const Device device = state.device.device; device.is_cuda()) scope.emplace(device.index());
+  if (planned.streamed) {
+    auto operations = operations_;
+    MixtureFinder finder;
+    for (auto& each : operations)
+      std::visit([&](auto& operation) { place(operation, regions), finder(operation); }, each);
+    return cuda::launch(finder.found, context);
+  }
   std::optional<Cast> absorbed;
   for (std::size_t i = 0; i < operations_.size(); ++i) {
     if (planned.is_absorbed(i)) {

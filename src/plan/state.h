@@ -6,6 +6,7 @@
 #include "core/fold.h"
 #include "core/routing.h"
 #include "core/text.h"
+#include "plan/mixture.h"
 #include "plan/steps.h"
 
 namespace gemm8::detail {
@@ -34,7 +35,8 @@ struct Planned {
 struct PlannedSequence {
   std::vector<Plan> plans;
   std::size_t temporaries_bytes;
-  unsigned absorbed = 0;  // a bit for each cast that the next step's kernel does
+  unsigned absorbed = 0;                      // a bit for each cast that the next step's kernel does
+  std::optional<StreamedMixture> streamed{};  // if set, it runs in place of all the steps
 
   bool is_absorbed(std::size_t step) const { return absorbed >> step & 1; }
   std::string explain() const;

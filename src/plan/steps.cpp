@@ -38,11 +38,11 @@ bool has_no_rows(const Operation& operation) {
 }
 
 std::string sizes_of(const Problem& problem) {
-  return text(problem.segmented()       ? text(problem.batch.count, " groups, ")
+  return text(problem.bounded()         ? text(problem.batch.count, " groups, ")
               : problem.batch.count > 1 ? text("batch ", problem.batch.count, ", ")
                                         : "",
-              "M ", problem.m, ", N ", problem.n, ", K ", problem.k, ", ", problem.a.dtype, " x ",
-              problem.weights[0].b.dtype, " -> ", problem.out.dtype);
+              "M ", problem.m, problem.gathered.present ? " gathered" : "", ", N ", problem.n, ", K ", problem.k, ", ",
+              problem.a.dtype, " x ", problem.weights[0].b.dtype, " -> ", problem.out.dtype);
 }
 
 std::string summary_of(const Cast& cast, const std::string& action) {
@@ -82,7 +82,7 @@ Cast group_cast(const Problem& problem, const Matrix& unquantized) {
   cast.m = problem.m;
   cast.k = problem.n;
   cast.scaling = Scaling::group;
-  cast.batch = problem.segmented() ? Batch{} : problem.batch;
+  cast.batch = problem.batch_of_rows();
   cast.x = unquantized;
   cast.out = problem.out;
   cast.scale = problem.out_group_scales;
@@ -179,7 +179,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
   scratch_offset_ = workspace.reserve(kernel_->scratch_bytes(problem));
-  if (problem.segmented() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
+  if (problem.bounded() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
   summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
                    choice.tuned ? ", tuned" : "", ")\n");
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)

@@ -53,6 +53,8 @@ class ProductSteps {
   ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace, const Config* forced = nullptr);
   std::string explain() const;
   void run(Problem& problem, const Context& context) const;
+  /// Whether it reads its inputs where they are.
+  bool in_place() const { return repacks_.empty(); }
   /// Whether its kernel does the cast of its tokens too.
   bool absorbs(const Cast& cast) const { return kernel_ && kernel_->absorbs(cast, problem_, config_); }
 

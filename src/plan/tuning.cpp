@@ -74,7 +74,7 @@ std::pair<std::int64_t, std::int64_t> token_range(std::int64_t m) {
 
 std::optional<Case> case_of(const Problem& repacked) {
   if (repacked.k == 0 || repacked.backend == Backend::cublaslt || repacked.out_group_scales.present ||
-      repacked.segmented() || repacked.batch_invariant || repacked.limits_blocks() || ignores_tables())
+      repacked.bounded() || repacked.batch_invariant || repacked.limits_blocks() || ignores_tables())
     return {};
   constexpr const char* kModes[]{"precise", "exact", "fast"};
   return Case{.a = name_of(repacked.a.dtype),

@@ -126,7 +126,7 @@ def products(
     """The kinds take turns. Token counts rise, and are rounded up to a multiple of `token_step`."""
     generator = random.Random(f"{seed} {tokens}")
     drawn: list[Product] = []
-    for m, kind in zip(_token_counts(generator, count, tokens), itertools.cycle(kinds)):
+    for m, kind in zip(token_counts(generator, count, tokens), itertools.cycle(kinds)):
         choices = [
             dataclasses.replace(kind, m=m + -m % token_step, n=n, k=k)
             for n, k in _weights(generator.choice([model for model in MODELS.values() if _serves(model, kind)]), kind)
@@ -141,7 +141,7 @@ def small_products(count: int, seed: int, tokens: tuple[int, int]) -> list[Produ
     models = [model for model in MODELS.values() if model.width <= _WIDEST_SMALL_MODEL]
     weights = [weight for model in models for weight in _weights(model, PLAIN, splits=(1,))]
     drawn: list[Product] = []
-    for m in _token_counts(generator, count, tokens):
+    for m in token_counts(generator, count, tokens):
         _add_one(generator, [Product(m, n, k) for n, k in weights], drawn)
     return drawn
 
@@ -150,12 +150,12 @@ def decoders(count: int, seed: int, tokens: tuple[int, int]) -> list[tuple[str, 
     """The names of models with 3 to 8 billion parameters, each with a token count."""
     generator = random.Random(f"{seed} {tokens} decoders")
     drawn: list[tuple[str, int]] = []
-    for m in _token_counts(generator, count, tokens):
+    for m in token_counts(generator, count, tokens):
         _add_one(generator, [(name, m) for name in _GATED_3B_TO_8B], drawn)
     return drawn
 
 
-def _token_counts(generator: random.Random, count: int, tokens: tuple[int, int]) -> Iterator[int]:
+def token_counts(generator: random.Random, count: int, tokens: tuple[int, int]) -> Iterator[int]:
     """One from each of `count` parts of the range, which have equal ratios.
 
     So every seed covers the whole range, and two seeds' means differ less than with independent draws.

@@ -2,8 +2,10 @@
 
 import functools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 import gemm8
 from gemm8 import Quantized, _core
 from gemm8._bench.contest import Contender, Contest, h100_floor
+from gemm8._bench.drawn import token_counts
 from gemm8._bench.operands import TOLERANCE
 from gemm8._bench.reference import Reference, activate, real, sample
 from gemm8._ops.experts import ask_grouped_planner
@@ -20,6 +23,24 @@ from gemm8._timing import data
 
 # The reference rounds neither the input nor the hidden layer to e4m3. Those roundings come to 0.045.
 _LAYER_TOLERANCE = 0.07
+
+# Experts, choices, width and hidden width.
+_MIXTURES = {
+    "Mixtral 8x7B": (8, 2, 4096, 14336),
+    "Phi-3.5-MoE": (16, 2, 4096, 6400),
+    "Llama 4 Scout": (16, 1, 5120, 8192),
+    "OLMoE": (64, 8, 2048, 1024),
+    "DeepSeek-V2-Lite": (64, 6, 2048, 1408),
+    "DeepSeek-V3": (256, 8, 7168, 2048),
+    "Qwen1.5-MoE": (60, 4, 2048, 1408),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+    "Qwen3-235B-A22B": (128, 8, 4096, 1536),
+    "Qwen3-Next": (512, 10, 2048, 512),
+    "GLM-4.5-Air": (128, 8, 4096, 1408),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+    "Granite 3B-A800M": (40, 8, 1536, 512),
+}
+_MOST_LAYER_BYTES = 1.5e9
 
 
 class Routing:
@@ -64,6 +85,13 @@ def _product_reference(a: Quantized, weight: Quantized, routing: Routing, activa
     return Reference(_exact_sums(sample(a), ids, torch.ones_like(ids), product), TOLERANCE)
 
 
+def _torch_grouped_mm(a: Quantized, b: Quantized, offsets: Tensor) -> Tensor:
+    scales = a.scale.squeeze(1), b.scale.squeeze(1)
+    return torch._scaled_grouped_mm(
+        a.data, b.data, *scales, offs=offsets, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+
+
 class GroupedProduct:
     def __init__(self, a: Quantized, weight: Quantized, routing: Routing) -> None:
         self.a, self.routing = a, routing
@@ -77,11 +105,7 @@ class GroupedProduct:
         return ask_grouped_planner(_core.grouped_candidates, self.a, self.copies[0], offsets=self.routing.offsets)
 
     def peer(self, copy: int) -> Tensor:
-        a, b = self.a, self.copies[copy]
-        scales = a.scale.squeeze(1), b.scale.squeeze(1)
-        return torch._scaled_grouped_mm(
-            a.data, b.data, *scales, offs=self.routing.offsets, out_dtype=torch.bfloat16, use_fast_accum=True
-        )
+        return _torch_grouped_mm(self.a, self.copies[copy], self.routing.offsets)
 
 
 @dataclass(frozen=True)
@@ -117,7 +141,10 @@ class GroupedCase:
 
 @dataclass(frozen=True)
 class MoeCase:
-    """A SwiGLU layer with bf16 in and out. The peer is its two grouped products, on sorted, quantised rows."""
+    """A SwiGLU layer with bf16 in and out.
+
+    The peer is vLLM's Triton layer, or two grouped products on sorted, quantised rows: gemm8's, or PyTorch's.
+    """
 
     tokens: int
     scaling: Scaling  # of the weights
@@ -125,10 +152,11 @@ class MoeCase:
     top_k: int
     width: int
     hidden: int
+    peer: Literal["bare", "torch", "triton"] = "bare"
 
     @property
     def name(self) -> str:
-        return f"{self.tokens} tokens, {self.scaling} scales"
+        return f"{self.tokens} tokens, {self.top_k} of {self.experts}x{self.width}x{self.hidden}, {self.scaling} scales"
 
     def contest(self, device: torch.device) -> Contest:
         routing = Routing(self.tokens, self.experts, self.top_k, device)
@@ -145,12 +173,53 @@ class MoeCase:
             return activate(rows @ _expert(up, index).mT, "swiglu") @ _expert(down, index).mT
 
         expected = _exact_sums(sample(x), sample(routing.ids), sample(routing.weights), mlp)
+        reference = Reference(expected, _LAYER_TOLERANCE)
+
+        def peers() -> dict[str, Contender]:
+            if self.peer == "triton":
+                return {"vLLM's Triton kernel": Contender(self._triton(x, copies, routing), reference)}
+            products = self._torch_products if self.peer == "torch" else self._products
+            return {"two grouped products": products(x, copies, routing)}
+
         return Contest(
-            {"default": Contender(ours, Reference(expected, _LAYER_TOLERANCE))},
-            lambda: {"two grouped products": self._products(x, copies, routing)},
+            {"default": Contender(ours, reference)},
+            peers,
             copies=len(copies),
             floor_us=h100_floor(routing.bytes_read(up, down), 6 * routing.ids.numel() * self.width * self.hidden),
         )
+
+    def _triton(self, x: Tensor, copies: list[tuple[Quantized, ...]], routing: Routing) -> Callable[[int], Tensor]:
+        from vllm.model_executor.layers.fused_moe import fused_experts
+        from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+
+        by_rows = self.scaling == "row"
+        options = {"per_act_token_quant": by_rows, "per_out_ch_quant": by_rows}
+        configs = [
+            fp8_w8a8_moe_quant_config(
+                up.scale.contiguous(), down.scale.contiguous(), block_shape=None if by_rows else [128, 128], **options
+            )
+            for up, down in copies
+        ]
+        ids = routing.ids.int()
+
+        def layer(copy: int) -> Tensor:
+            up, down = copies[copy]
+            out: Tensor = fused_experts(x, up.data, down.data, routing.weights, ids, quant_config=configs[copy])
+            return out
+
+        return layer
+
+    def _torch_products(self, x: Tensor, copies: list[tuple[Quantized, ...]], routing: Routing) -> Contender:
+        rows = gemm8.quantize(x[routing.token_of_row])
+        up, down = copies[0]
+        hidden = gemm8.quantize(gemm8.grouped_mm(rows, up.mT, None, None, routing.offsets, activation="swiglu"))
+
+        def both(copy: int) -> Tensor:
+            up, down = copies[copy]
+            _torch_grouped_mm(rows, up.mT, routing.offsets)
+            return _torch_grouped_mm(hidden, down.mT, routing.offsets)
+
+        return Contender(both, _product_reference(hidden, down, routing, None))
 
     def _products(self, x: Tensor, copies: list[tuple[Quantized, ...]], routing: Routing) -> Contender:
         def multiply(a: Quantized, weight: Quantized, activation: Activation | None = None) -> Tensor:
@@ -169,3 +238,17 @@ class MoeCase:
             return multiply(hidden, down)
 
         return Contender(both, _product_reference(hidden, down, routing, None))
+
+
+def drawn_layers(count: int, seed: int, tokens: tuple[int, int]) -> list[MoeCase]:
+    """Real models' layers, whole and split 2, 4 and 8 ways along the hidden layer, against PyTorch's products."""
+    generator = random.Random(f"{seed} {tokens} experts")
+    layers = [
+        (experts, top_k, width, hidden // ways)
+        for experts, top_k, width, hidden in _MIXTURES.values()
+        for ways in (1, 2, 4, 8)
+        if hidden % (16 * ways) == 0
+        and hidden >= 128 * ways
+        and 3 * experts * width * hidden <= _MOST_LAYER_BYTES * ways
+    ]
+    return [MoeCase(m, "row", *generator.choice(layers), "torch") for m in token_counts(generator, count, tokens)]

@@ -9,7 +9,7 @@ import torch
 from gemm8._bench import architectures, drawn, drop_ins
 from gemm8._bench.contest import Case
 from gemm8._bench.cpu import CpuCase, CpuLinearCase, CpuStreamCase
-from gemm8._bench.experts import GroupedCase, MoeCase
+from gemm8._bench.experts import GroupedCase, MoeCase, drawn_layers
 from gemm8._bench.host import ModuleHostCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, LinearCase, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
@@ -17,6 +17,7 @@ from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.training import TrainingCase
+from gemm8._ops.quantize import Scaling
 from gemm8._timing import timing
 
 # Weights as (N, K).
@@ -119,6 +120,8 @@ _MLPS: Sequence[Case] = (
 )
 _TRAINING = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 2048, 2048))
 # (experts, top k, N, K)
+_DEEPSEEK_SHARD: dict[str, Any] = {"experts": 256, "top_k": 8, "width": 7168, "hidden": 128}
+_EXPERT_SCALINGS: tuple[Scaling, ...] = ("row", "block")
 _GROUPED = ((128, 8, 1536, 2048), (128, 8, 2048, 768), (32, 1, 4096, 7168))
 _QWEN3_30B_A3B = {"experts": 128, "top_k": 8, "width": 2048, "hidden": 768}
 _LAYERS = _layers("Llama 8B", _LLAMA_8B) + _layers("Llama 70B / 8", _LLAMA_70B_EIGHTH)
@@ -239,12 +242,25 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         )
     ],
     "moe": [
+        *(
+            Table(
+                "a Qwen3-30B-A3B layer, over its two grouped products",
+                [MoeCase(tokens, scaling, **_QWEN3_30B_A3B) for tokens in (256, 4096)],
+                overhead=True,
+            )
+            for scaling in _EXPERT_SCALINGS
+        ),
+        DrawnTable("against torch._scaled_grouped_mm's two products", (1, 6000), drawn_layers, "Layers", rounds=15),
+    ],
+    "moe-triton": [
         Table(
-            "a Qwen3-30B-A3B layer, over its two grouped products",
-            [MoeCase(tokens, scaling, **_QWEN3_30B_A3B) for tokens in (256, 4096)],
-            overhead=True,
+            "Qwen3-30B-A3B's layer, and a sixteenth of DeepSeek-V3's, against vLLM's Triton kernel",
+            [
+                MoeCase(tokens, scaling, **layer, peer="triton")
+                for scaling, layer in zip(_EXPERT_SCALINGS, (_QWEN3_30B_A3B, _DEEPSEEK_SHARD), strict=True)
+                for tokens in (1, 16, 64, 256, 1024, 4096)
+            ],
         )
-        for scaling in ("row", "block")
     ],
     "drop-ins": _DROP_INS,
     "model": [

@@ -14,6 +14,7 @@ from gemm8._ops.activations import is_gated
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
 from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
+from gemm8._ops.quantize import Quantized
 from gemm8._ops.questions import ask
 
 
@@ -51,6 +52,11 @@ def grouped_mm(
     operator = _GROUPED_MM if out is None else _GROUPED_MM_OUT
     result: Tensor = operator.call(a, b, scale_a, scale_b, offsets, bias, out_dtype, activation, accumulate, out)
     return result if out is None else out
+
+
+def routed_mm(a: Quantized, b: Quantized, offsets: Tensor, experts: Tensor, out: Tensor) -> None:
+    """`grouped_mm` where group s meets `b[experts[s]]`. Rows that meet no matrix are not written."""
+    _ROUTED_MM.call(a.data, b.data, a.scale, b.scale, offsets, None, None, None, "precise", out, experts)
 
 
 ask_grouped_planner = partial(ask, grouped_mm)
@@ -165,7 +171,8 @@ def _empty_moe(call: SimpleNamespace) -> Any:
     return call.x.new_empty((call.x.shape[0], call.down.shape[1]), dtype=call.out_dtype)
 
 
-_GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, "Tensor", _empty_product, without=("out",))
-_GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, "()", lambda _: None)
+_GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, "Tensor", _empty_product, without=("out", "experts"))
+_GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, "()", lambda _: None, without=("experts",))
+_ROUTED_MM = Operator("routed_mm", _core.grouped_mm, "()", lambda _: None)
 _MOE = Operator("moe", _core.moe, "Tensor", _empty_moe, without=("up_bias", "second_bias", "down_bias"))
 _MOE_WITH_BIASES = Operator("moe_with_biases", _core.moe, "Tensor", _empty_moe)

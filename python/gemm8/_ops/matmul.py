@@ -12,6 +12,7 @@ from gemm8._ops.activations import is_gated
 from gemm8._ops.experts import ask_grouped_planner
 from gemm8._ops.operands import Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
+from gemm8._ops.quantize import Quantized
 from gemm8._ops.questions import ask
 
 Backend = Literal["auto", "native", "cublaslt"]
@@ -37,6 +38,8 @@ def scaled_mm(
     round_before_bias: bool = False,
     overlap: float | None = None,
     prefetch: float | None = None,
+    counts: Tensor | None = None,
+    expected_count: int | None = None,
 ) -> Tensor:
     """`(activation((a * scale_a) @ (b * scale_b) + bias) + addend) / out_scale`, with any strides.
 
@@ -68,21 +71,44 @@ def scaled_mm(
             once. A negative number turns dependent launch off.
         prefetch: On Hopper, the share of `b`, up to 1, that is sent to L2 while the previous kernel ends. By default,
             or if it is negative, the planner chooses.
+        counts: [E] in int32 or int64, on the operands' device, for an `a` of [E, R, K]: entry e has counts[e] live
+            rows. The others may hold anything, and theirs in the result are not written. A count outside 0..R is an
+            error on the CPU, and is clamped on a GPU.
+        expected_count: The usual count, which only guides the plan. By default it is R / 2.
     """
     if type(a) is not Tensor or type(b) is not Tensor:  # a small product takes less time than the Python around it
         a, scale_a = unpack("scaled_mm", "a", a, "scale_a", scale_a)
         b, scale_b = unpack("scaled_mm", "b", b, "scale_b", scale_b)
-    if out is not None:
+    if counts is not None or expected_count is not None:
+        operator = _MASKED_MM_OUT if out is not None else _MASKED_MM
+    elif out is not None:
         operator = _SCALED_MM_OUT
     else:
         operator = _SCALED_MM if amax is None and out_before_bias is None else _SCALED_MM_SIDE_OUTPUTS
-        if out_dtype is None:
-            out_dtype = default_dtype(a, b)
+    if out_dtype is None and out is None:
+        out_dtype = default_dtype(a, b)
     result: Tensor = operator.call(
         a, b, scale_a, scale_b, bias, out_dtype, activation, addend, out_scale, accumulate, constant_b, backend,
-        amax, out, out_before_bias, round_before_bias, overlap, prefetch,
+        amax, out, out_before_bias, round_before_bias, overlap, prefetch, counts, expected_count,
     )  # fmt: skip
     return result if out is None else out
+
+
+def segment_sums(a: Quantized, b: Quantized, k_offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """[E, M, N] from [M, K] and [K, N]: entry e sums from k_offsets[e - 1] up to k_offsets[e], multiples of 128.
+
+    A scale may be one for each entry, with a leading axis of E.
+    """
+
+    def for_each_entry(tensor: Tensor) -> Tensor:
+        return tensor.expand(k_offsets.shape[0], -1, -1)
+
+    operands = map(for_each_entry, (a.data, b.data, a.scale, b.scale))
+    result: Tensor = _SEGMENT_SUMS.call(
+        *operands, None, out_dtype, None, None, None, "precise", False, "auto",
+        None, None, None, False, None, None, None, None, k_offsets,
+    )  # fmt: skip
+    return result
 
 
 class Explanation(str):
@@ -122,10 +148,14 @@ def _empty_product(call: SimpleNamespace) -> Tensor:
 
 
 # An operator that writes an argument holds the compiler back, so only calls that do so get one.
-_SCALED_MM = Operator(
-    "scaled_mm", _core.scaled_mm, "Tensor", _empty_product, without=("amax", "out", "out_before_bias")
-)
+_WRITTEN, _BOUNDS = ("amax", "out", "out_before_bias"), ("counts", "expected_count", "k_offsets")
+_SCALED_MM = Operator("scaled_mm", _core.scaled_mm, "Tensor", _empty_product, without=_WRITTEN + _BOUNDS)
 _SCALED_MM_SIDE_OUTPUTS = Operator(
-    "scaled_mm_side_outputs", _core.scaled_mm, "Tensor", _empty_product, without=("out",)
+    "scaled_mm_side_outputs", _core.scaled_mm, "Tensor", _empty_product, without=("out", *_BOUNDS)
 )
-_SCALED_MM_OUT = Operator("scaled_mm_out", _core.scaled_mm, "()", lambda _: None)
+_SCALED_MM_OUT = Operator("scaled_mm_out", _core.scaled_mm, "()", lambda _: None, without=_BOUNDS)
+_MASKED_MM = Operator("masked_mm", _core.scaled_mm, "Tensor", _empty_product, without=("out", "k_offsets"))
+_MASKED_MM_OUT = Operator("masked_mm_out", _core.scaled_mm, "()", lambda _: None, without=("k_offsets",))
+_SEGMENT_SUMS = Operator(
+    "segment_sums", _core.scaled_mm, "Tensor", _empty_product, without=(*_WRITTEN, "counts", "expected_count")
+)

@@ -24,4 +24,4 @@ def ask(
         given[name], given[scale] = unpack("explain", name, given[name], scale, given[scale])
     if given["out_dtype"] is None and given["out"] is None:
         given["out_dtype"] = default_dtype(given["a"], given["b"])
-    return question(Route.inspected, tuple(given[name] for name in parameters_of(question)))
+    return question(Route.inspected, tuple(given.get(name) for name in parameters_of(question)))

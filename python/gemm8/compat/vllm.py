@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gemm8 import Error, quantize, scaled_mm
+from gemm8 import Error, Quantized, quantize, scaled_mm
+from gemm8._ops.experts import routed_mm
 from gemm8._ops.operands import SIZE_LIMIT
 from gemm8.compat._calls import (
     DropInAssertionError,
@@ -14,9 +15,16 @@ from gemm8.compat._calls import (
     check_sizes,
     drop_in,
 )
+from gemm8.compat._groups import live_then_skipped
 from gemm8.compat._scales import as_vector, laid_out
 
-__all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_azp", "cutlass_scaled_mm_supports_fp8", "scaled_fp8_quant"]
+__all__ = [
+    "cutlass_moe_mm",
+    "cutlass_scaled_mm",
+    "cutlass_scaled_mm_azp",
+    "cutlass_scaled_mm_supports_fp8",
+    "scaled_fp8_quant",
+]
 
 _E4M3 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_E4M3).max
@@ -77,6 +85,47 @@ def cutlass_scaled_mm_azp(
     else:
         out = scaled_mm(rows, b, scale_a, scale_b, bias, out_dtype=out_dtype, addend=of_rows * of_columns)
     return out.view(*a.shape[:-1], n)
+
+
+@drop_in(DropInAssertionError)
+def cutlass_moe_mm(
+    out_tensors: Tensor,
+    a_tensors: Tensor,
+    b_tensors: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    expert_offsets: Tensor,
+    problem_sizes: Tensor,
+    a_strides: Tensor,
+    b_strides: Tensor,
+    c_strides: Tensor,
+    per_act_token: bool,
+    per_out_ch: bool,
+) -> None:
+    """Multiplies each expert's rows of `a_tensors` [M, K] with its weight. Other rows of the output are not written.
+
+    Args:
+        b_tensors: [E, N, K], or its transposed view [E, K, N].
+        expert_offsets: [E], the row where each expert starts. They never decrease.
+        problem_sizes: [E, 3], each expert's rows, N and K. The first two may be swapped.
+
+    The three strides are not read: the tensors' own count.
+    """
+    check_matrices(out_tensors=out_tensors, a_tensors=a_tensors)
+    check_sizes(a_tensors=a_tensors, b_tensors=b_tensors)
+    if b_tensors.dim() != 3:
+        raise Error(f"b_tensors has shape {list(b_tensors.shape)}. Use [E, N, K].")
+    (m, n), experts = out_tensors.shape, b_tensors.shape[0]
+    check_shape("expert_offsets", expert_offsets, (experts,))
+    check_shape("problem_sizes", problem_sizes, (experts, 3))
+    check_device("problem_sizes", problem_sizes, expert_offsets)
+    a = Quantized(a_tensors, laid_out("a_scales", a_scales, (m if per_act_token else 1, 1)))
+    b_scales = laid_out("b_scales", b_scales, (experts, 1, n if per_out_ch else 1))
+    b = Quantized(b_tensors.mT if b_tensors.stride(2) == 1 else b_tensors, b_scales)
+    ends = expert_offsets + (problem_sizes[:, :2].sum(1) - n)
+    # Each expert's padding comes before it here, so the list of experts is turned by one.
+    offsets = torch.stack([expert_offsets, ends], 1).flatten()
+    routed_mm(a, b, offsets, live_then_skipped(experts, offsets).roll(1), out_tensors)
 
 
 def _rows(a: Tensor, b: Tensor) -> Tensor:

@@ -167,7 +167,7 @@ class CublasLtKernel final : public Kernel {
     if (is_fp8(problem.out.dtype) || problem.activation.curve != Curve::identity || problem.addend.present ||
         problem.amax.present || problem.out_scale.present || problem.out_scale.value != 1)
       return "is offered without an activation, addend, amax, out_scale or FP8 output";
-    if (problem.segmented()) return "has no grouped product";
+    if (problem.bounded()) return "has no grouped product";
     if (problem.stops_before_bias()) return "has no round_before_bias or out_before_bias";
     if (problem.accumulate == Accumulate::exact) return "has no exact accumulation";
     if (problem.k == 0 || problem.k % 16 != 0 || problem.n % 16 != 0) return "needs K and N in multiples of 16";

@@ -125,8 +125,9 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
     __syncwarp();
     if (chosen >= 0 && alike >> lane == 1) free_slot = slot + 1;
     __syncwarp();
-    if (live) sorting.slot_of(start + lane) = slot;
+    if (live) sorting.place(start + lane, slot);
   }
+  if (sorting.tokens.present) return;
   __syncthreads();
 
   const int last = share_start(kRankingWarps), top_k = sorting.top_k;

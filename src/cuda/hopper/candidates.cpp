@@ -30,7 +30,7 @@ struct Proposer {
     if (exchanges && items.count - whole_tiles(variant, items, config) > room) return;
     config.band = problem.segmented() ? 1 : std::clamp(kBandTokens / variant.tile_m / items.down, 1, items.along_m);
 
-    const int steps = ceil_div(ceil_div(problem.k, variant.step_k()), config.splits);
+    const int steps = ceil_div(ceil_div(problem.usual_k(), variant.step_k()), config.splits);
     const int step_bytes = weight_bytes_in_step(config);
     int budget = kSharedBytesLimit, wanted = kMaxStages;
     config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
@@ -41,7 +41,7 @@ struct Proposer {
           std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
       config.prefetch_steps = variant.widens() ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);
     }
-    if (problem.segmented()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
+    if (problem.bounded()) config.prefetch_steps = 0;  // which weights is not known until the kernel before has ended
     const auto all_steps = std::clamp<std::int64_t>(steps * ceil_div(items.count, room), 2, kMaxStages);
     config.stages = std::min({wanted, static_cast<int>(all_steps), stages_that_fit(variant, problem, config, budget)});
     if (!is_legal(variant, problem, config)) return;
@@ -74,9 +74,8 @@ struct Proposer {
   void offer_skinny() const {
     const bool has_smaller_twin =
         variant.tile_m > 16 && !variant.row_major && !(size_of(variant.b) == 2 && variant.scales_steps());
-    const int usual_tokens = problem.segmented() ? problem.m / problem.batch.count : problem.m;
     if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
-    if (variant.tile_m <= 32 && usual_tokens > 4 * variant.tile_m) return;
+    if (variant.tile_m <= 32 && problem.usual_rows() > 4 * variant.tile_m) return;
     const int steps = ceil_div(problem.k, variant.step_k());
     std::int64_t last_tiles = 0;
     // Fewer rows than wgmma has let every multiprocessor take an equal share of the weight.

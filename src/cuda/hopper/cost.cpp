@@ -21,7 +21,7 @@ double slower(double x, double y) { return std::sqrt(std::sqrt(x * x * x * x + y
 struct Segments {
   Segments(const Problem& problem, int tile_m) : entries(problem.batch.count), rows(problem.m), row_tiles(0) {
     if (!problem.segmented()) return;
-    const double mean = rows / entries, spread = std::sqrt(2 * (mean + 0.01 * mean * mean));
+    const double mean = problem.usual_rows(), spread = std::sqrt(2 * (mean + 0.01 * mean * mean));
     const double used = -std::expm1(-mean);
     double tiles = used;
     if (mean > 8 * tile_m)
@@ -48,7 +48,7 @@ struct Launch {
         items(variant, problem, config),
         multiprocessors(device.multiprocessors),
         splits_last_wave(whole_tiles(variant, items, config) > 0),
-        steps(ceil_div(ceil_div(problem.k, variant.step_k()), splits_last_wave ? 1 : config.splits)),
+        steps(ceil_div(ceil_div(problem.usual_k(), variant.step_k()), splits_last_wave ? 1 : config.splits)),
         segments(problem, variant.tile_m),
         all_tiles((problem.segmented() ? std::max(1.0, segments.row_tiles) * items.along_n
                                        : static_cast<double>(items.count)) *
@@ -58,7 +58,7 @@ struct Launch {
         token_rows(std::min(problem.m, variant.tile_m) * (variant.widens() ? 2 : 1)) {}
 
   double memory() const {
-    const double m = segments.rows, n = problem.n, k = problem.k;
+    const double m = segments.rows, n = problem.n, k = problem.usual_k();
     const double out_bytes = size_of(problem.out.dtype) + (problem.addend.present ? size_of(problem.addend.dtype) : 0);
     const double bytes =
         segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +

@@ -11,7 +11,7 @@ constexpr int kBarrierPairBytes = 16;
 constexpr int kFirstBarrierBytes =
     round_up(8 * (kExchangeBarriers + 1), 16);  // the exchange's, and a word that nothing reads
 
-int steps_of(const Variant& variant, const Problem& problem) { return ceil_div(problem.k, variant.step_k()); }
+int steps_of(const Variant& variant, const Problem& problem) { return ceil_div(problem.usual_k(), variant.step_k()); }
 
 bool may_share_scales(const Problem& problem, const Config& config) {
   const int columns = config.tile_n / problem.projections();
@@ -39,7 +39,7 @@ Items::Items(const Variant& variant, const Problem& problem, const Config& confi
              : config.share == Share::tokens_by_four                      ? 4
              : config.share == Share::scales ? kGroup * problem.projections() / config.tile_n
                                              : 1),
-      along_m(problem.segmented() ? cuda::most_row_tiles(problem, variant.tile_m)
+      along_m(problem.segmented() ? cuda::longest_list(problem, variant.tile_m)
                                   : ceil_div(problem.m, variant.tile_m * down)),
       along_n(ceil_div(problem.n, config.tile_n / problem.projections() * across)),
       count(std::int64_t{along_m} * along_n * (problem.segmented() ? 1 : problem.batch.count)),
@@ -94,9 +94,10 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .sharers = config.share == Share::scales ? 1 : items.down + items.across - 1,
           .order = {items.along_m, items.along_n, std::min(config.band, items.along_m)},
           .rows = problem.m,
-          .entries_across = items.along_n,
+          .entries_in_listed = items.along_n * (problem.cuts_k() ? items.along_m : 1),
           .whole_entries = static_cast<unsigned>(whole_entries),
-          .by_splits = SmallDivisor(config.splits)};
+          .by_splits = SmallDivisor(config.splits),
+          .steps_in_group = problem.cuts_k() ? variant.steps_per_group() : 0};
 }
 
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
@@ -190,6 +191,9 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   if (variant.row_major && config.tile_n % (items.down > 1 ? 2 * kStrip : kStrip) != 0) return false;
   // A list of row tiles is walked in its order, and its neighbours may be in different segments.
   if (problem.segmented() && (config.band != 1 || items.down > 1)) return false;
+  if (problem.cuts_k() && config.splits > 1) return false;
+  // Only TMA can multicast, and it cannot gather.
+  if (problem.gathered.present && !variant.skinny() && items.across > 1) return false;
   const int clusters = config.blocks / items.cluster;
   const std::int64_t whole = whole_tiles(variant, items, config), split = items.count - whole;
   // A block can exchange sums only once, so a cluster has at most one split tile.

@@ -20,7 +20,8 @@ __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   constexpr int kWarps = kVariant.consumer_threads() / 32;
   if (!ptx::elect_one()) return;
   block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * block.sharers());
-  block.header_ring().init(kWarps - 1 - warp, kWarps, 2 * 32, kVariant.consumer_threads());
+  block.header_ring().init(kWarps - 1 - warp, kWarps, (!kVariant.scales_steps() && block.gathers ? 3 : 2) * 32,
+                           kVariant.consumer_threads());
   if (block.clustered() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
     ptx::init_barrier(block.exchange_barrier(warp), 1);
   ptx::publish_barriers();
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   const int warp = warp_index();
   const bool produces = warp >= kConsumerWarps;
   if (warp < 2 && ptx::elect_one()) ptx::prefetch_map(params.maps[warp ? kWeightMap : kTokenMap]);
-  Block block(params);
+  Block block(params, kVariant);
   const FirstLoad<V> first_load(block, produces ? 2 + warp % 2 : warp % 4);
   if (params.first_loads.releases_at_once) ptx::let_next_kernel_start();
   TouchedParameters touched;
@@ -102,10 +103,10 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   __syncthreads();
   if (!kVariant.skinny() && block.clustered()) ptx::cluster_arrive(), ptx::cluster_wait();
   if (!produces) first_load.load(warp / 4, kConsumerWarps / 4);
-  if (params.schedule.row_tiles.start) {
+  if (params.schedule.list.start) {
     ptx::wait_for_previous_kernel();
     // The reduction's result is in a uniform register, where the main loop needs its bounds.
-    block.entries = __reduce_max_sync(~0U, params.schedule.row_tiles.count()) * params.schedule.entries_across;
+    block.entries = __reduce_max_sync(~0U, params.schedule.list.count()) * params.schedule.entries_in_listed;
     if (blockIdx.y >= block.entries) return;
   }
 

@@ -55,6 +55,11 @@ void describe_tokens(Params& params, const Variant& variant) {
   const int rows = std::min(variant.tile_m, problem.m);
   const Extent box{pieces > 1 ? round_up(ceil_div(rows, pieces), kSwizzleRows) : rows,
                    format_of(variant.a).elements_in(kRowBytes)};
+  params.last_tile_row = INT32_MAX;
+  if (problem.gathered.present) {
+    params.gathered = {reinterpret_cast<const int*>(problem.gathered.data), problem.a_rows - 1};
+    return;
+  }
   source.boxes = variant.widens() ? 2 : 1;
   source.bytes = source.boxes * pieces * box.rows * kRowBytes;
   encode_map(params, kTokenMap, problem.a, {problem.m, problem.k}, box);
@@ -62,7 +67,6 @@ void describe_tokens(Params& params, const Variant& variant) {
     return Box{static_cast<std::int16_t>(row), static_cast<std::int16_t>(col),
                static_cast<std::uint16_t>(params.shared.tokens_in_stage + stage_row * kRowBytes), kTokenMap, 0};
   };
-  params.last_tile_row = INT32_MAX;
   if (pieces > 1) {
     std::array<Box, kMulticastRanks> boxes{};
     for (int i = 0; i < pieces; ++i) {
@@ -86,7 +90,7 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   const bool multicast = params.schedule.down > 1;
   source.boxes = multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * kRowBytes;
-  source.read_once = problem.segmented() ? 3 * (problem.m / problem.batch.count) <= 2 * variant.tile_m
+  source.read_once = problem.segmented() ? 3 * problem.usual_rows() <= 2 * variant.tile_m
                                          : Items(variant, problem, config).along_m == 1 &&
                                                (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
   const Extent box{config.tile_n / source.boxes, variant.step_k()};
@@ -167,7 +171,7 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
   FirstLoads& first_loads = params.first_loads;
   const Items items(variant, problem, config);
   const int band = std::min(config.band, items.along_m);
-  if (problem.segmented() || band > SmallDivisor::kLimit) return;
+  if (problem.bounded() || band > SmallDivisor::kLimit) return;
   const int band_items = std::min(band * items.along_n, SmallDivisor::kLimit);
   first_loads.entries = band == items.along_m && problem.batch.rank <= 1 ? SmallDivisor::kLimit : band_items;
   if (params.schedule.whole_entries > 0) first_loads.entries /= 2;  // each has two tiles
@@ -259,10 +263,11 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   describe_release(params, config);
   describe_tokens(params, variant);
   describe_weights(params, variant, config);
+  if (problem.gathered.present) params.maps[kTokenMap] = params.maps[kWeightMap];  // every block prefetches it
   describe_first_loads(params, variant, config);
   describe_terms(params);
   describe_stores(params, variant, config);
-  params.schedule.row_tiles = cuda::list_row_tiles(problem, variant.tile_m, context);
+  params.schedule.list = cuda::list_work(problem, variant.tile_m, context);
   const int cluster = config.blocks / params.schedule.clusters;
   cuda::launch_kernel(entry.function,
                       {.blocks = dim3(cluster, params.schedule.clusters),

@@ -97,7 +97,7 @@ __device__ __forceinline__ void load_headers(const Block& block) {
       if constexpr (kScales)
         copy_scales<kVariant.tile_n>(start + shared.weight_scales + 4 * side * cols.count,
                                      terms.vectors[kWeightScales + side], entry[kWeightScales + side], cols);
-    if constexpr (kScales)
+    if (kScales && !block.gathers)
       copy_scales<kVariant.tile_m>(start + shared.token_scales, terms.vectors[kTokenScales], entry[kTokenScales],
                                    {tile.row, min(kVariant.tile_m, tile.end - tile.row), tile.end - 1});
     ptx::arrive_after_copies(ring.full());

@@ -56,6 +56,7 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
   constexpr int kStepsPerGroup = V::variant().steps_per_group();
   const Params& params = block.params;
   const Vector* vectors = params.terms.vectors;
+  const GatheredRows& gathered = params.gathered;
   const int lane = lane_index();
   Ring ring = block.stage_ring();
 
@@ -68,8 +69,9 @@ __device__ __forceinline__ void load_step_scales(const Block& block) {
 #pragma unroll
     for (int i = 0; i < kTokenLoads; ++i) {
       const int index = 32 * i + lane;
-      if (index < Scales::kTokens && tile.row + index < tile.end)
-        tokens[i] = ScaleStream(vectors[kTokenScales], token_entry, tile.row + index, first_group);
+      const int row = tile.row + index;
+      if (index < Scales::kTokens && row < tile.end)
+        tokens[i] = ScaleStream(vectors[kTokenScales], token_entry, gathered.rows ? gathered[row] : row, first_group);
     }
 #pragma unroll
     for (int i = 0; i < kWeightLoads; ++i) {

@@ -27,7 +27,7 @@ __device__ __forceinline__ int tma_rows_of(const Params& params, const Tile& til
   const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);
   if (!params.output.aligned || columns * params.output.element_bytes % 16 != 0) return 0;
   const int rows = min(params.schedule.tile_m, tile.end - tile.row);
-  return params.schedule.row_tiles.start ? rows / kWarpRows * kWarpRows : rows;
+  return params.schedule.lists_rows() ? rows / kWarpRows * kWarpRows : rows;
 }
 
 /// Where the `box`th outbox of a tile's `row` lies in the output or the addend.

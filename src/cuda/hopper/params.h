@@ -150,6 +150,17 @@ struct Vector {
   float value;
 };
 
+/// The row of the tokens and their scales for each row of the product. It is null unless they are gathered.
+struct GatheredRows {
+  GEMM8_INLINE int operator[](int row) const {
+    const int index = rows[row];
+    return index < 0 ? 0 : index < last ? index : last;
+  }
+
+  const int* rows;
+  int last;
+};
+
 /// What the producers need of those tensors, in five lines of the constant cache where the `Problem` takes twenty.
 struct Terms {
   Vector vectors[kOut];
@@ -166,6 +177,7 @@ struct Params {
   int last_tile_bytes;  // of tokens in a step, under kLastTokenMap
   SharedLayout shared;
   Schedule schedule;
+  GatheredRows gathered;
   FirstBox first_boxes[kMulticastRanks]
                       [4];  // for each block of a cluster that multicasts: the tokens' two boxes, then the weights' two
   BatchSteps batch_steps[kMaps];

@@ -55,7 +55,10 @@ class Ring {
 
 /// This block's share of the work, and its shared memory.
 struct Block {
-  __device__ explicit Block(const Params& params) : params(params) {
+  __device__ Block(const Params& params, const Variant& variant)
+      : params(params),
+        gathers(variant.gathers() && params.gathered.rows),
+        cuts_k(variant.cuts_k() && params.schedule.steps_in_group) {
     extern __shared__ __align__(1024) char shared_memory[];
     base = ptx::shared_address(shared_memory);
     rank = blockIdx.x;
@@ -83,7 +86,7 @@ struct Block {
   /// epilogue.
   __device__ bool clustered() const { return gridDim.x > 1; }
 
-  __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, entries); }
+  __device__ WorkItem item(unsigned index) const { return params.schedule.item(index, rank, entries, cuts_k); }
   __device__ WorkItem first_item() const { return item(blockIdx.y); }
 
   /// Calls `body(item, next)` for each of this block's items, of which there is always one. `next()` gives the item
@@ -98,6 +101,7 @@ struct Block {
   }
 
   const Params& params;
+  bool gathers, cuts_k;
   SharedAddress base;
   int rank;          // within the cluster
   int entries;       // in the schedule's list

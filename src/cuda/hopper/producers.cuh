@@ -2,6 +2,7 @@
 // in while the tokens still wait for the kernel that writes them.
 #pragma once
 
+#include "cuda/hopper/gather_tokens.cuh"
 #include "cuda/hopper/load_headers.cuh"
 #include "cuda/hopper/load_operands.cuh"
 #include "cuda/hopper/load_step_scales.cuh"
@@ -15,11 +16,16 @@ __device__ __forceinline__ void produce(const Block& block, Producer role) {
   if (role == Producer::weights) {
     load_operand<V, true>(block);
   } else if (role == Producer::tokens) {
-    load_operand<V, false>(block);
+    if (block.gathers) [[unlikely]]
+      gather_tokens<V>(block);
+    else
+      load_operand<V, false>(block);
   } else if (role == Producer::headers) {
     load_headers<V>(block);
   } else if constexpr (V::variant().scales_steps()) {
     load_step_scales<V>(block);
+  } else if (block.gathers) [[unlikely]] {
+    gather_token_scales<V>(block);
   } else {
     prefetch_weight_scales(block);
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/formats.h"
-#include "cuda/experts/row_tiles.h"
+#include "cuda/experts/work_list.h"
 #include "plan/config.h"
 
 namespace gemm8::detail::hopper {
@@ -102,26 +102,43 @@ struct Schedule {
   // square of four, whose diagonal shares nothing.
   int sharers;
   BandOrder order;
-  int rows = 0, entries_across = 0;
+  int rows = 0, entries_in_listed = 0;
   // Where only the last wave is split, its clusters are pairs. Each of the entries before it gives each block a whole
   // tile, and this counts them.
   unsigned whole_entries = 0;
   SmallDivisor by_splits{};
-  cuda::RowTiles row_tiles{};  // a grouped product's, for which `entries` is only a bound
+  // A bounded product's, for which `entries` is only the most that there can be. Each place in the list stands for
+  // `entries_in_listed` entries: a row of tiles or, if there are `steps_in_group`, a batch entry with its part of K.
+  cuda::WorkList list{};
+  int steps_in_group = 0;
+
+  GEMM8_INLINE bool lists_rows() const { return list.start && steps_in_group == 0; }
 
   /// Block `rank`'s item in entry `index`, of a list that has `count`. A role pays only for the fields that it reads.
-  GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count) const {
+  GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count, bool cuts_k = false) const {
     const int parts = index < whole_entries ? 1 : splits;
-    return {tile(index, rank),          steps(index, rank),       parts > 1 ? rank : 0, parts,
+    return {tile(index, rank, cuts_k),  cuts_k ? listed_steps(index) : steps(index, rank),
+            parts > 1 ? rank : 0,       parts,
             index < unsigned(clusters), index + clusters >= count};
   }
 
-  GEMM8_INLINE Tile tile(unsigned index, int rank) const {
+  GEMM8_INLINE Tile tile(unsigned index, int rank, bool cuts_k = false) const {
     const Tile at = order.at(place(index, rank));
     const int col = (across * at.col + (across > 1 ? rank >> (down - 1) : 0)) * tile_n;
-    if (!row_tiles.start) return {at.batch, (down * at.row + (rank & (down - 1))) * tile_m, col, rows};
-    const cuda::RowTile listed = row_tiles[at.row];
-    return {listed.entry, listed.row, col, listed.end};
+    const int row = (down * at.row + (rank & (down - 1))) * tile_m;
+    if (!list.start) return {at.batch, row, col, rows};
+    const cuda::Listed listed = list[cuts_k ? at.batch : at.row];
+    return cuts_k ? Tile{listed.entry, row, col, rows} : Tile{listed.entry, listed.begin, col, listed.end};
+  }
+
+  /// On a GPU the whole warp calls this.
+  GEMM8_INLINE Steps listed_steps(unsigned index) const {
+    const cuda::Listed groups = list[order.at(index).batch];
+    int count = (groups.end - groups.begin) * steps_in_group;
+#ifdef __CUDA_ARCH__
+    count = __reduce_max_sync(~0U, count);  // which leaves it in a uniform register, where the main loop needs it
+#endif
+    return {groups.begin * steps_in_group, count};
   }
 
   /// In the order of the tiles.

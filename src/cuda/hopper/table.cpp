@@ -46,6 +46,11 @@ class HopperKernel final : public Kernel {
         !within_tma_limits(problem.weights[0].b, problem.batch) ||
         !within_tma_limits(problem.weights[1].b, problem.batch))
       return "cannot address tensors this large";
+    if (problem.cuts_k() && !variant.cuts_k()) return "has no k_offsets";
+    if (problem.gathered.present && !variant.gathers()) return "does not gather its tokens";
+    if (problem.gathered.present &&
+        problem.a.row_stride * size_of(variant.a) > (std::int64_t{1} << 36) / problem.a_rows)
+      return "gathers only from 64 GB";
     if (const char* reason = why_not_sum(problem)) return reason;
     if (variant.skinny()) return nullptr;
     if (problem.accumulate == Accumulate::exact && problem.activation.smooth())
@@ -77,7 +82,7 @@ class HopperKernel final : public Kernel {
   }
 
   std::size_t scratch_bytes(const Problem& problem) const override {
-    return cuda::row_tiles_bytes(problem, entry_.variant.tile_m);
+    return cuda::list_bytes(problem, entry_.variant.tile_m);
   }
 
   void launch(const Problem& problem, const Config& config, const Context& context) const override {

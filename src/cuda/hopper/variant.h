@@ -65,6 +65,9 @@ struct Variant {
   /// The scales of a step: those of wgmma's rows, padded to pairs, and then those of its columns.
   GEMM8_INLINE constexpr int row_scales() const { return wide() ? tile_m : round_up(tile_n / scale_granule(), 2); }
   GEMM8_INLINE constexpr int column_scales() const { return wide() ? tile_n / scale_granule() : tile_m; }
+  /// These two cost every launch some registers and code, so only the tiles that suit experts have them.
+  GEMM8_INLINE constexpr bool gathers() const { return skinny() || (wide() && tile_n >= 128); }
+  GEMM8_INLINE constexpr bool cuts_k() const { return wide() ? tile_n >= 128 : skinny() && tile_m == 64 && a != b; }
   /// Blocks that registers allow on a multiprocessor. More than one lets the next kernel start beside this one.
   GEMM8_INLINE constexpr int resident_blocks() const { return rows() > kWgmmaRows ? 1 : columns() <= 16 ? 3 : 2; }
 };

@@ -267,7 +267,7 @@ class DirectKernel final : public Kernel {
     if (problem.k == 0 || problem.a.format().bytes_of(problem.k) % 16 != 0) return "needs rows of whole 16 bytes";
     if (problem.scales_vary_along_k() || problem.scale_a.row_shift || problem.weights[0].scale.row_shift)
       return "takes tensor and row scales";
-    if (problem.gated() || problem.segmented() || problem.addend.present || problem.amax.present ||
+    if (problem.gated() || problem.bounded() || problem.addend.present || problem.amax.present ||
         problem.out_group_scales.present)
       return "has no gate, offsets, addend, amax or group scales";
     if (problem.m > kGridLimit || problem.batch.count > kGridLimit || problem.batch.rank > 1 || problem.k > 1 << 24)

@@ -2,7 +2,7 @@
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
 #include "core/column_terms.h"
 #include "cuda/amax.cuh"
-#include "cuda/experts/row_tiles.h"
+#include "cuda/experts/work_list.h"
 #include "cuda/odd_runs.cuh"
 #include "cuda/portable/product.h"
 #include "cuda/ptx/dependent_launch.cuh"
@@ -25,14 +25,15 @@ GEMM8_INLINE int strip_width(const Problem& problem) {
 }
 
 struct Job {
-  /// A grouped product's count is on the device, so the host can only bound it.
-  GEMM8_INLINE std::int64_t strips(int row_tiles) const {
-    return std::int64_t{row_tiles} * ceil_div(problem.n, strip_width(problem)) *
-           (problem.segmented() ? 1 : problem.batch.count);
+  /// For a list of `listed` row tiles or batch entries. Its count is on the device, so the host can only bound it.
+  GEMM8_INLINE int row_tiles(int listed) const { return problem.segmented() ? listed : ceil_div(problem.m, kTile); }
+  GEMM8_INLINE std::int64_t strips(int listed) const {
+    const int entries = problem.segmented() ? 1 : problem.cuts_k() ? listed : problem.batch.count;
+    return std::int64_t{row_tiles(listed)} * ceil_div(problem.n, strip_width(problem)) * entries;
   }
-  __device__ int row_tiles() const { return problem.segmented() ? list.count() : ceil_div(problem.m, kTile); }
+  __device__ int listed() const { return problem.bounded() ? list.count() : 0; }
 
-  cuda::RowTiles list;
+  cuda::WorkList list;
   Problem problem;
 };
 
@@ -40,24 +41,29 @@ struct Job {
 struct Tile {
   __device__ Tile(const Job& job, std::int64_t index, int part)
       : problem(job.problem), width(kTile / problem.projections()) {
-    const int tiles_m = job.row_tiles(), strips = ceil_div(problem.n, strip_width(problem)), down = index % tiles_m;
-    const cuda::RowTile at = problem.segmented()
-                                 ? job.list[down]
-                                 : cuda::RowTile{static_cast<int>(index / tiles_m / strips), down * kTile, problem.m};
+    const int tiles_m = job.row_tiles(job.listed()), strips = ceil_div(problem.n, strip_width(problem));
+    const int down = index % tiles_m, place = index / tiles_m / strips;
+    cuda::Listed at = problem.segmented() ? job.list[down] : cuda::Listed{place, down * kTile, problem.m};
+    if (problem.cuts_k()) {
+      const cuda::Listed groups = job.list[place];
+      at.entry = groups.entry;
+      begin_k = groups.begin * kGroup, end_k = min(std::int64_t{groups.end} * kGroup, std::int64_t{problem.k});
+    }
     batch = at.entry;
-    row = at.row;
+    row = at.begin;
     col = index / tiles_m % strips * strip_width(problem) + part * width;
     rows = min(kTile, at.end - row);
     cols = min(width, problem.n - col);
   }
 
   // Rows past an edge repeat the last, and their sums are never stored.
-  __device__ int token(int i) const { return row + min(i, rows - 1); }
+  __device__ int token(int i) const { return problem.row_of_a(row + min(i, rows - 1)); }
   __device__ const Projection& projection(int i) const { return problem.weights[i >= width]; }
   __device__ int weight_row(int i) const { return col + min(i & (width - 1), cols - 1); }
 
   const Problem& problem;
   int width, batch, row, col, rows, cols;
+  int begin_k = 0, end_k = problem.k;
 };
 
 /// `row_start(i)` is the address of the tile's row i, whose elements lie `stride` apart.
@@ -194,8 +200,8 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
   __syncthreads();
 
   Total total[2][4][4]{};
-  for (int left = problem.k; left > 0; left -= kSlabK) {
-    const int first_k = problem.k - left;
+  for (int left = tile.end_k - tile.begin_k; left > 0; left -= kSlabK) {
+    const int first_k = tile.end_k - left;
     const Matrix& operand = is_token ? problem.a : problem.weights[0].b;
     for (int k = kSlabK; k < min(left, 2 * kSlabK) && operand.col_stride == 1; k += 128 / size_of(operand.dtype))
       ptx::prefetch_to_l2(row_starts[threadIdx.x] + (std::int64_t{first_k} + k) * size_of(operand.dtype));
@@ -230,7 +236,7 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ J
   if (problem.overlap == 0 && !problem.limits_blocks()) ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
-  for (std::int64_t index = blockIdx.x; index < job.strips(job.row_tiles()); index += gridDim.x) {
+  for (std::int64_t index = blockIdx.x; index < job.strips(job.listed()); index += gridDim.x) {
     const Tile first(job, index, 0);
     const Destination destination(problem, first.batch);
     const int parts = ceil_div(min(strip_width(problem), problem.n - first.col), first.width);
@@ -271,7 +277,7 @@ class PortableKernel final : public Kernel {
     found.push_back({{.kernel = name()}, INFINITY});  // it serves only where no other kernel can
   }
 
-  std::size_t scratch_bytes(const Problem& problem) const override { return cuda::row_tiles_bytes(problem, kTile); }
+  std::size_t scratch_bytes(const Problem& problem) const override { return cuda::list_bytes(problem, kTile); }
 
   void launch(const Problem& problem, const Config&, const Context& context) const override {
     const DType type = problem.a.dtype;
@@ -279,10 +285,10 @@ class PortableKernel final : public Kernel {
                           : type == DType::bf16                                   ? product<DType::bf16, float>
                           : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
                                                                                   : product<DType::fp16, float>;
-    const Job job{cuda::list_row_tiles(problem, kTile, context), problem};
-    const int row_tiles = problem.segmented() ? cuda::most_row_tiles(problem, kTile) : ceil_div(problem.m, kTile);
+    const Job job{cuda::list_work(problem, kTile, context), problem};
+    const int listed = problem.bounded() ? cuda::longest_list(problem, kTile) : 0;
     cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = std::min<unsigned>(cuda::blocks_for(job.strips(row_tiles)), problem.max_blocks),
+                        {.blocks = std::min<unsigned>(cuda::blocks_for(job.strips(listed)), problem.max_blocks),
                          .threads = kThreads,
                          .may_start_early = problem.overlap >= 0},
                         &job, context);

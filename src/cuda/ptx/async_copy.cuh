@@ -14,6 +14,24 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
 }
 
+/// Fills 16 bytes: the first `bytes` from `from`, and the rest with zeros.
+__device__ __forceinline__ void copy_or_clear(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// Keeps the barrier's phase open until this thread's copies have landed. It counts as no arrival.
+__device__ __forceinline__ void hold_for_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Makes one batch of this thread's copies since the last call. It may be empty.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits for all of this thread's batches but the last `Pending`.
+template <int Pending>
+__device__ __forceinline__ void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// Waits for this thread's own copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

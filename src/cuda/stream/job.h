@@ -38,6 +38,14 @@ struct SharedLayout {
 
 /// Without data, every scale is `value`.
 struct Scales {
+  static Scales of(const ScaleGrid& grid) {
+    return {grid.present ? reinterpret_cast<const float*>(grid.data) : nullptr,
+            grid.row_stride,
+            grid.col_stride,
+            grid.first_row,
+            grid.row_shift,
+            grid.value};
+  }
   GEMM8_INLINE const float* of_row(int row) const { return data + ((first_row + row) >> row_shift) * row_stride; }
 
   const float* data;
@@ -48,6 +56,10 @@ struct Scales {
 
 /// A matrix with strides in bytes. It is null if it is absent.
 struct Elements {
+  static Elements of(const Matrix& matrix) {
+    const int size = size_of(matrix.dtype);
+    return {matrix.present ? matrix.data : nullptr, matrix.row_stride * size, matrix.col_stride * size, matrix.dtype};
+  }
   GEMM8_INLINE char* at(int row, int col) const { return data + row * row_pitch + col * col_pitch; }
 
   char* data;

@@ -84,29 +84,15 @@ double estimate_microseconds(const Problem& problem) {
   return wins_in_a_chain(problem) ? reading : kStart + kAloneSlowdown * reading + problem.m * problem.k / kValuesPerUs;
 }
 
-Scales scales_of(const ScaleGrid& grid) {
-  return {grid.present ? reinterpret_cast<const float*>(grid.data) : nullptr,
-          grid.row_stride,
-          grid.col_stride,
-          grid.first_row,
-          grid.row_shift,
-          grid.value};
-}
-
-Elements elements_of(const Matrix& matrix) {
-  const int size = size_of(matrix.dtype);
-  return {matrix.present ? matrix.data : nullptr, matrix.row_stride * size, matrix.col_stride * size, matrix.dtype};
-}
-
 TokenJob describe_tokens(const Problem& problem, const Cast* cast) {
   TokenJob job{};
-  job.source = elements_of(cast ? cast->x : problem.a);
-  job.scales = scales_of(problem.scale_a);
+  job.source = Elements::of(cast ? cast->x : problem.a);
+  job.scales = Scales::of(problem.scale_a);
   if (!cast) return job;
   job.norm = cast->norm;
   job.eps = cast->eps;
-  job.norm_weight = elements_of(cast->norm_weight).data;
-  job.norm_bias = elements_of(cast->norm_bias).data;
+  job.norm_weight = Elements::of(cast->norm_weight).data;
+  job.norm_bias = Elements::of(cast->norm_bias).data;
   job.quantizes = cast->out.format().quantized();
   if (cast->computes_scale)
     job.scaling = problem.scale_a.varies_along_k()                    ? TokenScaling::group
@@ -155,11 +141,11 @@ Job describe_job(const Problem& problem, const Config& config, const Cast* cast)
     const std::int64_t pitch = b.format().bytes_of(problem.n > 1 ? b.row_stride : round_up(problem.k, kGroup));
     job.weights[side] = cuda::tensor_map(b.data, 4, {words(problem.k), problem.n, 1}, {pitch, pitch},
                                          {words(steps.in_stage * kGroup), job.tile_rows, 1}, false);
-    job.weight_scales[side] = scales_of(scale);
-    job.biases[side] = elements_of(bias);
+    job.weight_scales[side] = Scales::of(scale);
+    job.biases[side] = Elements::of(bias);
   }
-  job.addend = elements_of(problem.addend), job.out = elements_of(problem.out);
-  job.out_scale = scales_of(problem.out_scale);
+  job.addend = Elements::of(problem.addend), job.out = Elements::of(problem.out);
+  job.out_scale = Scales::of(problem.out_scale);
   job.activation = problem.activation;
   return job;
 }
@@ -176,7 +162,7 @@ class StreamKernel final : public Kernel {
     if ((b.dtype != DType::e4m3 && b.dtype != DType::int8) ||
         (problem.a.dtype != b.dtype && problem.a.format().bits != 16))
       return "is for e4m3 and int8 weights, with tokens of that type or of 16 bits";
-    if (problem.batch.rank > 0 || problem.segmented()) return "takes no batch and no offsets";
+    if (problem.batch.rank > 0 || problem.bounded()) return "takes no batch and no offsets";
     if (problem.m > kMaxTokens || std::int64_t{problem.m} * problem.k * kTokenBytes > kMostTokenBytes)
       return "cannot hold so many tokens";
     if (problem.k == 0 || b.format().bytes_of(problem.k) % 4 != 0) return "needs rows of whole words";

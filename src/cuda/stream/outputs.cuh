@@ -1,52 +1,9 @@
 // Finishes the outputs of the `stream` kernel, one for each consumer at a time.
 #pragma once
 
-#include "core/finish.h"
-#include "cuda/ptx/async_copy.cuh"
-#include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/stream/job.h"
+#include "cuda/stream/lone_value.cuh"
 
 namespace gemm8::detail::stream {
-
-/// A bias or an addend. Nothing touches it between `load` and `get`, so the thread does not wait for it.
-class Term {
- public:
-  __device__ __forceinline__ void aim(const Elements& from, bool live, int row, int col) {
-    address_ = live && from.data ? from.at(row, col) : nullptr;
-    ptx::settle(address_);
-  }
-  __device__ __forceinline__ void prefetch() const {
-    if (address_) ptx::prefetch_to_l2(address_);
-  }
-  __device__ __forceinline__ void load(DType type) {
-    bits_ = 0;
-    if (address_) bits_ = ptx::load_word_or_half(address_, type == DType::fp32);
-  }
-  __device__ __forceinline__ float get(DType type) const {
-    return type == DType::fp16 ? decode<DType::fp16>(bits_) : bits_as<float>(bits_ << (type == DType::bf16 ? 16 : 0));
-  }
-
- private:
-  const char* address_;
-  std::uint32_t bits_;
-};
-
-/// One value with all its terms, as `finish_run` takes it.
-struct LoneRun {
-  using Values = float[1];
-
-  __device__ static constexpr bool fuses_bias(int) { return false; }
-  __device__ void sums(int side, Values& value) const { value[0] = of_side(side, sum); }
-  __device__ void scales(int side, Values& value) const { value[0] = of_side(side, scale); }
-  __device__ void biases(int side, Values& value) const { value[0] = of_side(side, bias); }
-  __device__ void addends(Values& value) const { value[0] = addend; }
-  /// The up projection's row of a tile is eight lanes on.
-  __device__ static float of_side(int side, float own) {
-    return side ? __shfl_down_sync(~0U, own, kTileRows / 2) : own;
-  }
-
-  float sum, scale, bias, addend;
-};
 
 /// One consumer's value among those of some neighbouring tiles.
 class Output {
@@ -110,24 +67,7 @@ class Output {
     const float sum = MayBeIntegers && job_.sums_integers ? static_cast<float>(integer) : halves[0] + halves[1];
     const LoneRun run{sum * (job_.token_scales_vary ? 1 : *ptx::shared_pointer<float>(token_scale_)), scale_,
                       bias_.get(bias_type_), addend_.get(job_.addend.dtype)};
-    using enum When;
-    constexpr Recipe kRecipe{.bias = always,
-                             .round_before_bias = never,
-                             .keep_before_bias = never,
-                             .addend = always,
-                             .amax = never,
-                             .approximate = if_asked};
-    float value[1];
-    if (job_.activation.curve == Curve::identity)
-      finish_run<residual_recipe()>({job_.activation}, run, value);
-    else
-      finish_run<kRecipe>({.activation = job_.activation, .exact = job_.exact}, run, value);
-    if (!out_) return;
-    const float inverse_scale = out_scale_ == 1 ? 1 : 1 / out_scale_;
-    with_output_type(job_.out.dtype, [&](auto type) {
-      constexpr DType kType = decltype(type)::value;
-      *reinterpret_cast<Bits<kType>*>(out_) = cast_run<kType>(value, inverse_scale).bits(0);
-    });
+    store_lone(out_, job_.out.dtype, finish_lone(run, job_.activation, job_.exact), out_scale_);
   }
 
  private:

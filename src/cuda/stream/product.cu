@@ -4,7 +4,6 @@
 //
 // A block takes at most half of a multiprocessor's shared memory. So the next projection's block is there beside it,
 // and fills its own ring while memory would otherwise idle between two kernels.
-#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/stream/outputs.cuh"
 #include "cuda/stream/tokens.cuh"
@@ -134,8 +133,7 @@ __device__ __forceinline__ void load_weights(const Job& job, SharedAddress base)
   if (ScalesVary) ptx::wait_for_copies();
 }
 
-/// One warp's part of the sum over K. A lane reads 16 neighbouring values of two weight rows and of a token. They stand
-/// for other values of K than the tensor cores expect, but both operands agree, so the sum is the same.
+/// One warp's part of the sum over K.
 template <DType Held, DType Weight, bool ScalesVary>
 class WarpSum {
  public:
@@ -172,7 +170,6 @@ class WarpSum {
  private:
   __device__ static int row() { return threadIdx.x % 32 / 4; }
   __device__ static int quad() { return threadIdx.x % 4; }
-  __device__ static uint4 piece_at(SharedAddress address) { return *ptx::shared_pointer<uint4>(address); }
 
   __device__ __forceinline__ void free_stage() const {
     __syncwarp();
@@ -195,31 +192,17 @@ class WarpSum {
       for (int i = 0; i < 2; ++i) token_scales[i] = all[min(2 * quad() + i, job_.m - 1) * job_.steps + step];
     }
 
-    float halves[2][4]{};  // two chains, since each product waits for the one before it
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const SharedAddress from = tokens_ + step * kGroupBytes + half * kGroupBytes / 2;
-      const uint4 low = piece_at(from), high = piece_at(from + 16), top = pieces[half][0], bottom = pieces[half][1];
-      multiply(halves[half], top.x, bottom.x, low.x, low.y);
-      multiply(halves[half], top.y, bottom.y, low.z, low.w);
-      multiply(halves[half], top.z, bottom.z, high.x, high.y);
-      multiply(halves[half], top.w, bottom.w, high.z, high.w);
-    }
+    float sums[4];
+    sum_step<Held, Weight>(sums, pieces, tokens_ + step * kGroupBytes, kRunBytes);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float sum = halves[0][i] + halves[1][i];
+      const float sum = sums[i];
       // A step's sum of int8 products is below 2^24, and so exact.
       if (kMayBeIntegers<Held, Weight, ScalesVary> && job_.sums_integers)
         totals[i] = __int_as_float(__float_as_int(totals[i]) + __float2int_rn(sum));
       else
         totals[i] = fmaf(sum, token_scales[i % 2] * weight_scales[i / 2], totals[i]);
     }
-  }
-
-  __device__ __forceinline__ static void multiply(float (&sums)[4], std::uint32_t top, std::uint32_t bottom,
-                                                  std::uint32_t low, std::uint32_t high) {
-    const uint2 upper = widen_word<Weight, Held>(top), lower = widen_word<Weight, Held>(bottom);
-    ptx::mma<Held>(sums, {upper.x, lower.x, upper.y, lower.y}, {low, high});
   }
 
   const Job& job_;

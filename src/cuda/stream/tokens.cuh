@@ -9,7 +9,7 @@
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/run.cuh"
 #include "cuda/stream/job.h"
-#include "cuda/widen.cuh"
+#include "cuda/stream/step.cuh"
 
 namespace gemm8::detail::stream {
 
@@ -19,20 +19,6 @@ using ptx::SharedAddress;
 constexpr int kRunBytes = kRun * kTokenBytes, kGroupBytes = kGroup * kTokenBytes;
 
 __device__ __forceinline__ void sync_consumers() { ptx::sync_first<kConsumers>(); }
-
-/// Four 8-bit values as two pairs. Split like this, the conversion reads the upper half of the word without a shift.
-template <DType From, DType To>
-__device__ __forceinline__ uint2 widen_word(std::uint32_t word) {
-  std::uint16_t low, high;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
-  return {widen_pair<From, To>(low), widen_pair<From, To>(high)};
-}
-
-template <DType Type>
-__device__ __forceinline__ uint4 widen_run(std::uint32_t first, std::uint32_t second) {
-  const uint2 low = widen_word<Type, DType::fp16>(first), high = widen_word<Type, DType::fp16>(second);
-  return {low.x, low.y, high.x, high.y};
-}
 
 /// For a run with fewer `bytes` than it has room for, or none, or that does not start on 16 bytes.
 __device__ __noinline__ inline void copy_odd_run(SharedAddress to, const char* from, int bytes) {
