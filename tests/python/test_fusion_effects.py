@@ -243,6 +243,12 @@ def test_an_exported_program_multiplies_by_the_joined_weight(device):
     assert torch.equal(program.module()(x), fused(x))
 
 
+def test_joined_layers_stay_joined_in_shared_memory():
+    fused, unfused = fused_and_unfused(own_class(Applying)(two_layers))
+    assert all(each.is_shared() for each in (*fused.share_memory().parameters(), *fused.buffers()))
+    assert assert_agree(fused, unfused, tokens()) == ["module_linear"]
+
+
 def a_norm_in_float64(self, x):
     x = x.double() + 1e9
     centred = x - x.mean(-1, keepdim=True)

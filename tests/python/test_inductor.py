@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import tiny_models as tiny
+from gemm8._modules import promise
 from support.formats import BF16
 from test_fusion_effects import own_class
 from test_fusion_patterns import WIDTH, Applying, a_whole_mlp, fused_and_unfused, tokens
@@ -78,3 +79,12 @@ def test_a_graph_of_joined_layers_is_recorded_again_when_a_bias_moves(device):
             torch.compiler.cudagraph_mark_step_begin()
             assert_close(compiled(x), model(x))
         model.b.bias.data = model.b.bias + 4
+
+
+def test_compiled_code_goes_round_the_dispatcher(device, monkeypatch):
+    """That relies on a private attribute of PyTorch's, and would only be slower without it."""
+    compiled, x = torch.compile(block(a_whole_mlp, True, device), fullgraph=True), tokens(device, BF16)
+    wanted = compiled(x)
+    monkeypatch.setattr(promise.NORMED_MLP, "_function", lambda *_: pytest.fail("the dispatcher called it"))
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        assert torch.equal(compiled(x), wanted)

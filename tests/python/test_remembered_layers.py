@@ -102,6 +102,7 @@ def test_more_layouts_than_are_remembered(device):
             assert torch.equal(gemm8.linear(x[:tokens], w), wanted[:tokens])
 
 
+@torch.no_grad()
 def test_modes_and_the_profiler_still_see_an_operator_that_is_called_by_name(device):
     class Seen(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

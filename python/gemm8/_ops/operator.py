@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
@@ -135,7 +135,8 @@ def go_around_dispatcher(overload: Any, direct: Callable[[tuple[Any, ...]], Any]
 
     def call(*flat: Any, **named: Any) -> Any:
         watched = _len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or profiler._is_profiler_enabled
-        if not (watched or named or len(flat) != count or _is_tracing() or forward_ad._current_level >= 0):
+        recorded = is_grad_enabled() or _is_tracing() or forward_ad._current_level >= 0
+        if not (watched or recorded or named) and len(flat) == count:
             result = direct(flat)
             if result is not NotImplemented:
                 return result

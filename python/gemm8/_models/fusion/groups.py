@@ -31,9 +31,8 @@ class Group:
         self._weight: tuple[Tensor, Tensor] | None = None
         self._slices: list[tuple[Tensor, Tensor]] = []
         self._bias: Tensor | None = None
-        # Compiled code must not read addresses, or each block would need a graph of its own.
-        self._addresses: list[tuple[int, int]] = []  # of the slices
-        self._bias_addresses: list[int | None] = []
+        self._offsets: list[tuple[int, int]] = []  # of the slices in the joined tensors
+        self._bias_offsets: list[int | None] = []
 
     @classmethod
     def of(cls, layers: tuple[Linear, ...], joins: bool) -> "Group":
@@ -57,7 +56,7 @@ class Group:
         # A product cannot take a bias for only one of a gate and its partner.
         self._alike &= self._joins or len({layer.bias is None for layer in layers}) == 1
         if not (self._joins and self._alike):
-            self._weight, self._slices, self._bias, self._bias_addresses = None, [], None, []
+            self._weight, self._slices, self._bias, self._bias_offsets = None, [], None, []
             return
         with torch.inference_mode(False), torch.no_grad():
             if self.weight() is None:
@@ -88,7 +87,7 @@ class Group:
             if stored["weight_data"] is not data or stored["weight_scale"] is not scale:
                 return None
         # Compiled code cannot ask where a tensor lies.
-        if not is_compiling() and self._weight is not None and self._addresses != _addresses_of(self._slices):
+        if not is_compiling() and self._weight is not None and self._offsets != _offsets(self._weight, self._slices):
             return None
         return self._weight
 
@@ -105,23 +104,24 @@ class Group:
         return torch.cat([zeros(width, dtype=dtype) if bias is None else bias.to(dtype) for bias, width in pairs])
 
     def _biases_are_joined(self) -> bool:
-        for layer, address in zip(self.layers, self._bias_addresses):  # noqa: B905 - there may be none
+        start = 0 if self._bias is None else self._bias.data_ptr()
+        for layer, offset in zip(self.layers, self._bias_offsets):  # noqa: B905 - there may be none
             bias = layer._current_bias()
-            if (None if bias is None else bias.data_ptr()) != address:
+            if (None if bias is None else bias.data_ptr() - start) != offset:
                 return False
-        return bool(self._bias_addresses)
+        return bool(self._bias_offsets)
 
     def _join_biases(self) -> None:
         biases = [layer.bias for layer in self.layers]
         given = [each for each in biases if each is not None]
-        self._bias, self._bias_addresses = None, [] if given else [None] * len(biases)
+        self._bias, self._bias_offsets = None, [] if given else [None] * len(biases)
         plain = all(type(each) is torch.nn.Parameter and not (each.is_inference() or each.is_meta) for each in given)
         if self._weight is None or not plain or len({(each.dtype, each.device) for each in given}) != 1:
             return
         self._bias = self._concatenated_bias(given[0].dtype)
         assert self._bias is not None
         for bias, part in zip(biases, self._bias.split(self.widths), strict=True):
-            self._bias_addresses.append(None if bias is None else part.data_ptr())
+            self._bias_offsets.append(None if bias is None else part.data_ptr() - self._bias.data_ptr())
             if bias is not None:
                 bias.data = part
 
@@ -137,7 +137,7 @@ class Group:
         data = torch.cat([layer.weight_data.view(torch.uint8) for layer in layers]).view(layers[0].weight_data.dtype)
         pairs = zip(data.split(self.widths), scale.split([len(each) for each in scales]), strict=True)
         self._weight, self._slices = (data, scale), [(rows.detach(), scales.detach()) for rows, scales in pairs]
-        self._addresses = _addresses_of(self._slices)
+        self._offsets = _offsets(self._weight, self._slices)
         for layer, part in zip(layers, self._slices, strict=True):
             (layer.weight_data, layer.weight_scale), layer.scaling = part, scaling
 
@@ -157,9 +157,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _addresses_of(slices: list[tuple[Tensor, Tensor]]) -> list[tuple[int, int]]:
-    """An assignment to `.data` changes nothing else."""
-    return [(data.data_ptr(), scale.data_ptr()) for data, scale in slices]
+def _offsets(whole: tuple[Tensor, Tensor], slices: list[tuple[Tensor, Tensor]]) -> list[tuple[int, int]]:
+    """An assignment to `.data` changes nothing else. `share_memory` moves the whole and its slices alike."""
+    data_start, scale_start = whole[0].data_ptr(), whole[1].data_ptr()
+    return [(data.data_ptr() - data_start, scale.data_ptr() - scale_start) for data, scale in slices]
 
 
 def _options(layer: Linear) -> tuple[object, ...]:
