@@ -31,12 +31,14 @@ add_library(gemm8 SHARED
   src/core/describe_matmul.cpp
   src/core/describe_quantize.cpp
   src/core/describe_routing.cpp
+  src/core/describe_training.cpp
   src/core/view.cpp
   src/cpu/experts.cpp
   src/cpu/host.cpp
   src/cpu/matmul.cpp
   src/cpu/portable.cpp
   src/cpu/quantize.cpp
+  src/cpu/training.cpp
   src/layers/chain.cpp
   src/layers/layers.cpp
   src/layers/prepared.cpp

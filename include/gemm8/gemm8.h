@@ -5,6 +5,7 @@
 //   plan.run(product, {workspace, plan.workspace_bytes()}, stream);
 #pragma once
 
+#include "gemm8/activate.h"
 #include "gemm8/experts.h"
 #include "gemm8/layers.h"
 #include "gemm8/matmul.h"

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "gemm8/activate.h"
 #include "gemm8/experts.h"
 #include "gemm8/matmul.h"
 #include "gemm8/quantize.h"
@@ -52,6 +53,7 @@ class GEMM8_API Plan {
   void run(const Dequantize& dequantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SortByExpert& sort, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SumExperts& sum, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const Activate& pass, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Linear& layer, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Mlp& layer, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Moe& layer, Workspace workspace = {}, Stream stream = {}) const;
@@ -69,6 +71,7 @@ GEMM8_API Plan plan(const QuantizeBothWays& quantization);
 GEMM8_API Plan plan(const Dequantize& dequantization);
 GEMM8_API Plan plan(const SortByExpert& sort);
 GEMM8_API Plan plan(const SumExperts& sum);
+GEMM8_API Plan plan(const Activate& pass);
 
 GEMM8_API const char* version();
 

@@ -48,17 +48,34 @@ struct QuantizedOutput {
   std::optional<MutableView> scale{};
 };
 
+/// Cuts a matrix's rows into the segments of a grouped product, so that no column's scale or sum spans two of them.
+/// In `by_columns`, zeros pad each segment to a multiple of 128. What lies past the last segment is left undefined.
+struct Segments {
+  View offsets{};                ///< [E] int32 or int64, as in `Matmul`
+  MutableView column_offsets{};  ///< [E] int32. Receives the column of `by_columns` at which each segment ends.
+  /// [M] int32 or int64: the rows of `x` that make up the matrix. One that `x` lacks stands for zeros.
+  std::optional<View> source_rows{};
+};
+
 /// Quantises a matrix and its transpose together, for the two products that read it in training. Each gets the bytes
 /// and scales that `Quantize` would give it.
 struct QuantizeBothWays {
-  View x{};                                     ///< [M, K]
+  View x{};                                     ///< [M, K], or a stack [E, M, K], whose outputs all gain that axis
   std::optional<QuantizedOutput> by_rows{};     ///< [M, K], e4m3 or e5m2
   std::optional<QuantizedOutput> by_columns{};  ///< [K, M], of the same type
   Scaling scaling = Scaling::row;
-  std::optional<Scale> static_scale{};  ///< A number or one fp32.
+  std::optional<Scale> static_scale{};  ///< A number or one fp32. For `by_columns` alone, it may be `column_scales`.
   bool power_of_two = false;
   std::optional<MutableView> amax{};         ///< Under a static scale: one fp32, raised to the largest finite |x|.
   std::optional<MutableView> column_sums{};  ///< [K] fp32, added in a fixed order: a bias's gradient.
+  /// [K, 1] fp32, under row scales and without `by_columns`. Receives that way's scales, to spare a later call a read.
+  std::optional<MutableView> column_scales{};
+  /// [S] fp32, with `static_scale` and `Scaling::tensor`. Until an entry is above 0, an `x` that is not all zeros gets
+  /// a computed scale in place of the static one. Each way's `scale` receives the one that was used.
+  std::optional<View> history{};
+  /// With row or group scales. `by_columns` is then [K, padded_rows(M, E)], its row scales are [E, K, 1], and
+  /// `column_sums` is [E, K].
+  std::optional<Segments> segments{};
 };
 
 /// out = data * scale
@@ -70,5 +87,8 @@ struct Dequantize {
 
 /// The shape of the scales of a tensor: the same rank, with K as the last axis.
 GEMM8_API Dims scale_shape(const Dims& shape, Scaling scaling);
+
+/// The most rows that there can be once each segment is padded to a multiple of 128.
+GEMM8_API std::int64_t padded_rows(std::int64_t rows, std::int64_t segments);
 
 }  // namespace gemm8

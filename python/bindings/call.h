@@ -113,7 +113,7 @@ class Call {
   void run_each(const Plan& plan, std::span<const Matmul> products);
 
  private:
-  static constexpr int kMostResults = 5;
+  static constexpr int kMostResults = 6;
 
   struct Written {
     nb::handle tensor, copy;  // the operation writes the copy, if there is one

@@ -7,6 +7,7 @@ namespace gemm8::python {
 
 void define_operations(nb::module_& module);
 void define_layers(nb::module_& module);
+void define_training(nb::module_& module);
 void define_inspection(nb::module_& module);
 void define_tuning(nb::module_& module);
 

@@ -31,6 +31,7 @@ NB_MODULE(_core, module) {
   module.attr("parameters") = nb::dict();
   define_operations(module);
   define_layers(module);
+  define_training(module);
   define_inspection(module);
   define_tuning(module);
 }

@@ -9,7 +9,7 @@
 namespace gemm8::python {
 namespace {
 
-using detail::layers::dense_layout, detail::layers::padded_layout, detail::layers::scale_layout;
+using detail::layers::dense_layout, detail::layers::scale_layout;
 
 nb::object run_product(Call& call, Matmul& product) { return call.run(product); }
 
@@ -128,45 +128,6 @@ nb::object quantize(Call& call, Arguments<kQuantize> in) {
   return call.run(quantization);
 }
 
-constexpr char kQuantizeBothWays[] =
-    "Tensor x, str scaling, ScalarType dtype, bool power_of_two, bool by_rows, bool by_columns, bool column_sums, "
-    "Tensor? scale, Tensor! amax";
-
-/// Returns the data and the scales of each way, and the sums. What was not asked for has the shape [0].
-nb::object quantize_both_ways(Call& call, Arguments<kQuantizeBothWays> in) {
-  constexpr std::int64_t kLine = 128;  // a rule for the pitch that a traced size can follow without a guard
-  QuantizeBothWays both{.x = call.input(in["x"]),
-                        .scaling = parse_scaling(in["scaling"]),
-                        .static_scale = call.optional_scale(in["scale"]),
-                        .power_of_two = parse_flag(in["power_of_two"]),
-                        .amax = call.optional_output(in["amax"])};
-  const Dims& shape = both.x.shape;
-  if (shape.size() != 2) throw Error("x has shape " + text(shape) + ". Use a matrix [M, K].");
-  const DType format = parse_dtype(in["dtype"]);
-  const Device device = call.device();
-
-  MutableView no_data, no_floats;
-  const auto add_floats = [&](std::optional<MutableView>& view, bool wanted, const MutableView& layout) {
-    if (wanted) view = layout;
-    call.add_result(wanted ? *view : no_floats, wanted ? layout : dense_layout(DType::fp32, device, {0}));
-  };
-  const auto add_way = [&](std::optional<QuantizedOutput>& way, bool wanted, const Dims& size) {
-    if (!wanted) {
-      call.add_result(no_data, dense_layout(format, device, {0}));
-      call.add_result(no_floats, dense_layout(DType::fp32, device, {0}));
-      return;
-    }
-    way = QuantizedOutput{};
-    const std::int64_t pitch = std::max<std::int64_t>((size[1] + kLine - 1) / kLine, 1) * kLine;
-    call.add_result(way->data, padded_layout(format, device, size, pitch));
-    add_floats(way->scale, !both.static_scale, scale_layout(device, size, both.scaling));
-  };
-  add_way(both.by_rows, parse_flag(in["by_rows"]), shape);
-  add_way(both.by_columns, parse_flag(in["by_columns"]), {shape[1], shape[0]});
-  add_floats(both.column_sums, parse_flag(in["column_sums"]), dense_layout(DType::fp32, device, {shape[1]}));
-  return call.run(both);
-}
-
 constexpr char kRmsNormQuantize[] = "Tensor x, Tensor weight, float eps, str scaling, Tensor! residual";
 
 nb::object rms_norm_quantize(Call& call, Arguments<kRmsNormQuantize> in) {
@@ -200,7 +161,6 @@ void define_operations(nb::module_& module) {
   define(module, "explain_grouped", with_grouped_product<ask<explanation>>, "explain");
   define(module, "grouped_candidates", with_grouped_product<ask<candidates>>);
   define(module, "quantize", quantize);
-  define(module, "quantize_both_ways", quantize_both_ways);
   define(module, "rms_norm_quantize", rms_norm_quantize);
   define(module, "dequantize", dequantize);
 }

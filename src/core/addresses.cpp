@@ -136,6 +136,13 @@ void check_addresses(const QuantizeBothWays& quantization, Workspace workspace) 
     call.writes("by_columns.data", way->data), call.writes("by_columns.scale", way->scale);
   call.writes("amax", quantization.amax);
   call.writes("column_sums", quantization.column_sums);
+  call.writes("column_scales", quantization.column_scales);
+  if (const auto& segments = quantization.segments) {
+    call.writes("column_offsets", segments->column_offsets);
+    call.reads("offsets", segments->offsets);
+    call.reads("source_rows", segments->source_rows);
+  }
+  call.reads("history", quantization.history);
   call.reads("x", quantization.x);
   if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
 }
@@ -168,6 +175,16 @@ void check_addresses(const SumExperts& sum, Workspace workspace) {
   call.reads("slots", sum.slots);
   call.reads("expert_weights", sum.expert_weights);
   if (sum.addend && !same_elements(*sum.addend, sum.out)) call.reads("addend", *sum.addend);
+}
+
+void check_addresses(const Activate& pass, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", pass.out);
+  call.writes("factor_gradients", pass.factor_gradients);
+  call.reads("x", pass.x);
+  call.reads("up", pass.up);
+  call.reads("row_factors", pass.row_factors);
+  call.reads("gradient", pass.gradient);
 }
 
 void check_addresses(const View& out, std::span<const NamedView> inputs, const std::optional<View>& residual,

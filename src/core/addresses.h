@@ -12,8 +12,9 @@ GEMM8_API void check_addresses(const Matmul& product, Workspace workspace);
 GEMM8_API void check_addresses(const Quantize& quantization, Workspace workspace);
 GEMM8_API void check_addresses(const QuantizeBothWays& quantization, Workspace workspace);
 void check_addresses(const Dequantize& dequantization, Workspace workspace);
-void check_addresses(const SortByExpert& sort, Workspace workspace);
-void check_addresses(const SumExperts& sum, Workspace workspace);
+GEMM8_API void check_addresses(const SortByExpert& sort, Workspace workspace);
+GEMM8_API void check_addresses(const SumExperts& sum, Workspace workspace);
+GEMM8_API void check_addresses(const Activate& pass, Workspace workspace);
 
 struct NamedView {
   const char* name;

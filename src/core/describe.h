@@ -4,6 +4,8 @@
 #include "core/norm.h"
 #include "core/problem.h"
 #include "core/routing.h"
+#include "core/training.h"
+#include "gemm8/activate.h"
 #include "gemm8/experts.h"
 
 namespace gemm8::detail {
@@ -15,5 +17,8 @@ TwoWayCast describe(const QuantizeBothWays& quantization);
 Copy describe(const Dequantize& dequantization);
 Sorting describe(const SortByExpert& sort);
 Mixing describe(const SumExperts& sum);
+Activating describe(const Activate& pass);
+
+Nonlinearity nonlinearity_of(Activation activation, const GateClamp& clamp);
 
 }  // namespace gemm8::detail

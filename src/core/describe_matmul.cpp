@@ -72,17 +72,6 @@ void check_operand_types(DType a, DType b, std::int64_t k) {
     refuse("K is ", k, ", but int8 x int8 is summed in int32, so K must be below 131072 (2^17). Split the call.");
 }
 
-Nonlinearity describe_activation(const Matmul& product) {
-  Nonlinearity activation = kActivations[static_cast<int>(product.activation)].computes;
-  if (!activation.clamped) return activation;
-  const auto [limit, alpha, up_offset] = product.clamp;
-  if (!(limit > 0) || !(alpha > 0) || !std::isfinite(alpha) || !std::isfinite(up_offset))
-    refuse("the clamped SwiGLU has limit ", limit, ", alpha ", alpha, " and up_offset ", up_offset,
-           ". Use a limit above 0, a finite alpha above 0, and a finite up_offset.");
-  activation.limit = limit, activation.slope = alpha, activation.up_offset = up_offset;
-  return activation;
-}
-
 struct ProjectionNames {
   const char *b, *scale, *bias;
 };
@@ -229,6 +218,18 @@ void describe_outputs(const Arguments& arguments, const Matmul& product, const D
 
 }  // namespace
 
+Nonlinearity nonlinearity_of(Activation activation, const GateClamp& clamp) {
+  if (!is_named(activation)) refuse("activation holds a value that its enum does not name.");
+  Nonlinearity computes = kActivations[static_cast<int>(activation)].computes;
+  if (!computes.clamped) return computes;
+  const auto [limit, alpha, up_offset] = clamp;
+  if (!(limit > 0) || !(alpha > 0) || !std::isfinite(alpha) || !std::isfinite(up_offset))
+    refuse("the clamped SwiGLU has limit ", limit, ", alpha ", alpha, " and up_offset ", up_offset,
+           ". Use a limit above 0, a finite alpha above 0, and a finite up_offset.");
+  computes.limit = limit, computes.slope = alpha, computes.up_offset = up_offset;
+  return computes;
+}
+
 Problem describe(const Matmul& product) {
   if (!is_named(product.activation) || product.accumulate > Accumulate::fast || product.backend > Backend::cublaslt)
     refuse("activation, accumulate or backend holds a value that its enum does not name.");
@@ -248,7 +249,7 @@ Problem describe(const Matmul& product) {
   problem.m = static_cast<int>(sizes.m);
   problem.n = static_cast<int>(sizes.n);
   problem.k = static_cast<int>(sizes.k);
-  problem.activation = describe_activation(product);
+  problem.activation = nonlinearity_of(product.activation, product.clamp);
   problem.accumulate = product.accumulate;
   problem.backend = product.backend;
   problem.constant_b = product.constant_b;

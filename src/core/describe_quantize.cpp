@@ -68,25 +68,6 @@ Cast describe_cast(const Quantize& quantization, bool quantizes) {
   return cast;
 }
 
-/// The cast of `x`, which is the call's matrix or its transpose.
-Cast describe_way(const QuantizeBothWays& both, const View& x, const std::optional<QuantizedOutput>& way,
-                  DType format) {
-  // A way that is left out is described with outputs of the right shape, which are then dropped.
-  const QuantizedOutput stand_in{{nullptr, format, x.device, x.shape},
-                                 both.static_scale ? std::nullopt
-                                                   : std::optional(MutableView(nullptr, DType::fp32, x.device,
-                                                                               scale_shape(x.shape, both.scaling)))};
-  const QuantizedOutput& output = way ? *way : stand_in;
-  Cast cast = describe(Quantize{.x = x,
-                                .out = output.data,
-                                .scale = output.scale,
-                                .scaling = both.scaling,
-                                .static_scale = both.static_scale,
-                                .power_of_two = both.power_of_two});
-  cast.out.present = way.has_value();
-  return cast;
-}
-
 /// True for the `b` of a product whose scales vary by column: its K is the second last axis.
 bool is_transposed(const Dequantize& dequantization) {
   const Dims& shape = dequantization.data.shape;
@@ -124,36 +105,6 @@ void check_norm(const Arguments& arguments, const NormNames& names, const AnyNor
 
 Cast describe(const Quantize& quantization) { return describe_cast(quantization, true); }
 Cast describe(const Normalize& normalization) { return describe_cast(normalization, false); }
-
-TwoWayCast describe(const QuantizeBothWays& quantization) {
-  const View& x = quantization.x;
-  if (x.shape.size() != 2) refuse("x has shape ", x.shape, ". Use a matrix [M, K].");
-  const Arguments arguments("x", x, {});
-  const auto& first = quantization.by_rows ? quantization.by_rows : quantization.by_columns;
-  if (!first) refuse("neither by_rows nor by_columns is set. Ask for one of them, or both.");
-  arguments.check("the quantised data", first->data, {DType::e4m3, DType::e5m2});
-  const DType format = first->data.dtype;
-  if (quantization.by_columns) arguments.check("by_columns.data", quantization.by_columns->data, {format});
-  if (quantization.static_scale && quantization.static_scale->grid)
-    arguments.check_one_element("scale", *quantization.static_scale->grid, {DType::fp32});
-
-  TwoWayCast cast;
-  cast.by_rows = describe_way(quantization, x, quantization.by_rows, format);
-  cast.by_columns = describe_way(quantization, x.transposed(), quantization.by_columns, format);
-  cast.device = x.device;
-  cast.m = cast.by_rows.m;
-  cast.k = cast.by_rows.k;
-  if (quantization.amax) {
-    if (!quantization.static_scale) refuse("amax is tracked only under a static scale. Give one, or leave amax out.");
-    arguments.check_one_element("amax", *quantization.amax, {DType::fp32});
-    cast.amax = arguments.matrix(*quantization.amax);
-  }
-  if (quantization.column_sums) {
-    arguments.check_output("column_sums", *quantization.column_sums, {cast.k}, {DType::fp32});
-    cast.column_sums = arguments.matrix(*quantization.column_sums);
-  }
-  return cast;
-}
 
 Copy describe(const Dequantize& dequantization) {
   if (is_transposed(dequantization)) {

@@ -38,7 +38,8 @@ void check_token_scales(const Arguments& arguments, const View& scale, const Vie
 }
 
 Sorting describe(const SortByExpert& sort) {
-  const Arguments arguments(sort.tokens ? "expert_ids" : "x", sort.tokens ? sort.expert_ids : sort.x, {});
+  const View beside_ids(nullptr, DType::fp32, sort.expert_ids.device, {0});  // the first argument must hold numbers
+  const Arguments arguments(sort.tokens ? "expert_ids" : "x", sort.tokens ? beside_ids : sort.x, {});
   arguments.check("expert_ids", sort.expert_ids, kIndexTypes);
   check_rank("expert_ids", sort.expert_ids, 2, "[tokens, choices]");
   check_rank("offsets", sort.offsets, 1, "[experts]");

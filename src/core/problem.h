@@ -220,24 +220,6 @@ struct Cast {
   bool operator==(const Cast&) const = default;
 };
 
-/// A `QuantizeBothWays`: the casts of x and of its transpose. One that was not asked for has no `out`.
-struct TwoWayCast {
-  Device device = Device::cpu();
-  int m = 0, k = 0;
-  Cast by_rows, by_columns;
-  Matrix amax, column_sums;
-
-  template <class Visitor>
-  void visit_rows(Visitor&& visit) {
-    by_rows.visit_rows(visit);
-  }
-  template <class Visitor>
-  void visit_others(Visitor&& visit) {
-    by_columns.visit_rows(visit), visit(amax), visit(column_sums);
-  }
-  bool operator==(const TwoWayCast&) const = default;
-};
-
 /// to = from * scale, between any types and strides. It is a `Dequantize`, and every repacking step.
 struct Copy {
   Device device = Device::cpu();

@@ -56,14 +56,12 @@ Problem with_k(Problem problem, int begin, int end) {
 
 /// Where each entry's range ends, after a first 0.
 std::vector<int> checked_bounds(const Problem& problem) {
+  if (problem.bounded_by == Bounds::row_ends) return segment_ends(problem.bounds, problem.bound_count, problem.m);
   std::vector<int> ends{0};
   for (int entry = 0; entry < problem.bound_count; ++entry) {
     const std::int64_t end = index_at(problem.bounds, 0, entry);
     if (problem.bounded_by == Bounds::row_counts && (end < 0 || end > problem.m))
       refuse("counts[", entry, "] is ", end, ", but must be from 0 to ", problem.m, ", the rows of each entry of a.");
-    if (problem.bounded_by == Bounds::row_ends && (end < ends.back() || end > problem.m))
-      refuse("offsets[", entry, "] is ", end, ", but must be from ", ends.back(), " to ", problem.m,
-             ". Offsets are the rows where groups end: they never decrease, or pass the rows of a.");
     if (problem.cuts_k() && (end < ends.back() || end > problem.k || (end % kGroup != 0 && end != problem.k)))
       refuse("k_offsets[", entry, "] is ", end, ", but must be from ", ends.back(), " to ", problem.k,
              ", and be K or a multiple of 128.");
@@ -73,6 +71,18 @@ std::vector<int> checked_bounds(const Problem& problem) {
 }
 
 }  // namespace
+
+std::vector<int> segment_ends(const Matrix& offsets, int count, int rows) {
+  std::vector<int> ends{0};
+  for (int entry = 0; entry < count; ++entry) {
+    const std::int64_t end = index_at(offsets, 0, entry);
+    if (end < ends.back() || end > rows)
+      refuse("offsets[", entry, "] is ", end, ", but must be from ", ends.back(), " to ", rows,
+             ". Offsets are the rows where groups end: they never decrease, or pass the rows of a.");
+    ends.push_back(static_cast<int>(end));
+  }
+  return ends;
+}
 
 void for_each_segment(const Problem& problem, const std::function<void(const Problem&)>& multiply) {
   const std::vector<int> ends = checked_bounds(problem);

@@ -1,4 +1,6 @@
 // Quantisation, the norm before it, and copies, on the CPU.
+#include "cpu/quantize.h"
+
 #include <numeric>
 
 #include "cpu/rows.h"
@@ -102,15 +104,6 @@ int threads_for(const Operation& operation, const Context& context) {
   return thread_count(context.stream, 1.0 * operation.batch.count * operation.m * operation.k);
 }
 
-float tensor_amax(const Cast& cast, int threads) {
-  std::vector<float> tops(threads);
-  for_each_row(cast, threads, 1, [&](int batch_index, int row, int thread) {
-    const float top = Source(cast, batch_index, row).amax(0, ceil_div(cast.k, kGroup));
-    if (top > tops[thread]) tops[thread] = top;
-  });
-  return *std::ranges::max_element(tops);
-}
-
 void write_block_scales(const Cast& cast, int threads) {
   for_each_row(cast, threads, kGroup, [&](int batch_index, int first_row, int) {
     for (int group = 0; group < ceil_div(cast.k, kGroup); ++group) {
@@ -119,20 +112,6 @@ void write_block_scales(const Cast& cast, int threads) {
         top = std::max(top, Source(cast, batch_index, first_row + row).amax(group, group + 1));
       cast.scale.row(cast.batch, batch_index, first_row)[group * cast.scale.col_stride] = cast.scale_for(top);
     }
-  });
-}
-
-void write_column_sums(const TwoWayCast& cast, int threads) {
-  for_each_task(ceil_div(cast.k, kGroup), threads, [&](std::int64_t task, int) {
-    const auto group = static_cast<int>(task);
-    double sums[kGroup]{};
-    Group values;
-    for (int row = 0; row < cast.m; ++row) {
-      Row(cast.by_rows.x, {}, 0, row, cast.k).read(group, values);
-      for (int i = 0; i < kGroup; ++i) sums[i] += values[i];
-    }
-    for (int i = 0; i < kGroup; ++i) values[i] = static_cast<float>(sums[i]);
-    Row(cast.column_sums, {}, 0, 0, cast.k).write(group, values);
   });
 }
 
@@ -152,10 +131,20 @@ void copy_rows(const Copy& copy, const Context& context) {
 
 }  // namespace
 
+float tensor_amax(const Cast& cast, const Context& context) {
+  const int threads = threads_for(cast, context);
+  std::vector<float> tops(threads);
+  for_each_row(cast, threads, 1, [&](int batch_index, int row, int thread) {
+    const float top = Source(cast, batch_index, row).amax(0, ceil_div(cast.k, kGroup));
+    if (top > tops[thread]) tops[thread] = top;
+  });
+  return *std::ranges::max_element(tops);
+}
+
 void launch(const Cast& cast, const Context& context) {
   const int threads = threads_for(cast, context), groups = ceil_div(cast.k, kGroup);
   const auto computes = [&](Scaling scaling) { return cast.computes_scale && cast.scaling == scaling; };
-  if (computes(Scaling::tensor)) *cast.scale.row(cast.batch, 0, 0) = cast.scale_for(tensor_amax(cast, threads));
+  if (computes(Scaling::tensor)) *cast.scale.row(cast.batch, 0, 0) = cast.scale_for(tensor_amax(cast, context));
   if (computes(Scaling::block)) write_block_scales(cast, threads);
   for_each_row(cast, threads, 1, [&](int batch_index, int row, int) {
     const Source source(cast, batch_index, row);
@@ -170,16 +159,6 @@ void launch(const Cast& cast, const Context& context) {
       out.write(group, values, cast.scale.at(cast.batch, batch_index, row, group));
     }
   });
-}
-
-void launch(const TwoWayCast& cast, const Context& context) {
-  for (const Cast* way : {&cast.by_rows, &cast.by_columns})
-    if (way->out.present) launch(*way, context);
-  if (cast.amax.present) {
-    float& amax = *reinterpret_cast<float*>(cast.amax.data);
-    amax = std::max(amax, tensor_amax(cast.by_rows, threads_for(cast.by_rows, context)));
-  }
-  if (cast.column_sums.present) write_column_sums(cast, threads_for(cast.by_rows, context));
 }
 
 void launch(std::span<const Copy> copies, const Context& context) {

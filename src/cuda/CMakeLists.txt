@@ -1,10 +1,13 @@
 add_library(gemm8_portable_kernels OBJECT
+  activate.cu
   experts/routing.cu
   experts/work_list.cu
   portable/direct.cu
   portable/product.cu
   quantize/both_ways.cu
+  quantize/partials.cu
   quantize/rows.cu
+  quantize/strips.cu
   quantize/tiles.cu
   repack/copy.cu)
 

@@ -18,6 +18,7 @@ std::size_t scratch_bytes(const Cast&) { refuse_cuda(); }
 std::size_t scratch_bytes(const TwoWayCast&) { refuse_cuda(); }
 void launch(const Cast&, const Context&) { refuse_cuda(); }
 void launch(const TwoWayCast&, const Context&) { refuse_cuda(); }
+void launch(const Activating&, const Context&) { refuse_cuda(); }
 void launch(std::span<const Copy>, const Context&) { refuse_cuda(); }
 void launch(const Sorting&, const Context&) { refuse_cuda(); }
 void launch(const Mixing&, const Context&) { refuse_cuda(); }

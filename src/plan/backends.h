@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/routing.h"
+#include "core/training.h"
 #include "plan/kernel.h"
 
 namespace gemm8::detail {
@@ -15,6 +16,7 @@ void prefer_microkernel(std::string_view prefix);
 void add_kernels(KernelTable& table);
 void launch(const Cast& cast, const Context& context);
 void launch(const TwoWayCast& cast, const Context& context);
+void launch(const Activating& pass, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
 void launch(const Sorting& sorting, const Context& context);
 void launch(const Mixing& mixing, const Context& context);
@@ -29,6 +31,7 @@ std::size_t scratch_bytes(const Cast& cast);
 std::size_t scratch_bytes(const TwoWayCast& cast);
 void launch(const Cast& cast, const Context& context);
 void launch(const TwoWayCast& cast, const Context& context);
+void launch(const Activating& pass, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
 void launch(const Sorting& sorting, const Context& context);
 void launch(const Mixing& mixing, const Context& context);

@@ -32,6 +32,7 @@ GEMM8_API void validate(const QuantizeBothWays& quantization);
 GEMM8_API void validate(const Dequantize& dequantization);
 GEMM8_API void validate(const SortByExpert& sort);
 GEMM8_API void validate(const SumExperts& sum);
+GEMM8_API void validate(const Activate& pass);
 
 /// The row stride that kernels read best for an operand of `k` columns.
 GEMM8_API std::int64_t operand_pitch(std::int64_t k, DType dtype);

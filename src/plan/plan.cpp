@@ -83,6 +83,7 @@ void validate(const QuantizeBothWays& quantization) { describe(quantization); }
 void validate(const Dequantize& dequantization) { describe(dequantization); }
 void validate(const SortByExpert& sort) { describe(sort); }
 void validate(const SumExperts& sum) { describe(sum); }
+void validate(const Activate& pass) { describe(pass); }
 
 }  // namespace detail
 
@@ -95,6 +96,7 @@ Plan plan(const QuantizeBothWays& quantization) { return detail::remembered_plan
 Plan plan(const Dequantize& dequantization) { return detail::remembered_plan(detail::describe(dequantization)); }
 Plan plan(const SortByExpert& sort) { return detail::remembered_plan(detail::describe(sort)); }
 Plan plan(const SumExperts& sum) { return detail::remembered_plan(detail::describe(sum)); }
+Plan plan(const Activate& pass) { return detail::remembered_plan(detail::describe(pass)); }
 
 std::size_t Plan::workspace_bytes() const { return state_->workspace_bytes; }
 
@@ -119,6 +121,9 @@ void Plan::run(const SortByExpert& sort, Workspace workspace, Stream stream) con
 }
 void Plan::run(const SumExperts& sum, Workspace workspace, Stream stream) const {
   detail::run_plan(*state_, sum, workspace, stream);
+}
+void Plan::run(const Activate& pass, Workspace workspace, Stream stream) const {
+  detail::run_plan(*state_, pass, workspace, stream);
 }
 
 const char* version() { return GEMM8_VERSION; }

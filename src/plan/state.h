@@ -6,6 +6,7 @@
 #include "core/fold.h"
 #include "core/routing.h"
 #include "core/text.h"
+#include "core/training.h"
 #include "plan/mixture.h"
 #include "plan/steps.h"
 
@@ -51,7 +52,7 @@ struct PlanState {
 
   const DeviceInfo& device;
   std::variant<Planned<Problem>, Planned<Cast>, Planned<Copy>, Planned<TwoWayCast>, Planned<Sorting>, Planned<Mixing>,
-               PlannedSequence>
+               Planned<Activating>, PlannedSequence>
       planned;
   std::size_t workspace_bytes;
 };

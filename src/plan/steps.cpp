@@ -60,6 +60,7 @@ std::string action_of(const Cast& cast) {
 }
 
 std::string summary_of(const TwoWayCast& cast) { return summary_of(cast.by_rows, "quantize both ways"); }
+std::string summary_of(const Activating& pass) { return pass.gradient.present ? "activate backward\n" : "activate\n"; }
 std::string summary_of(const Sorting& sorting) {
   return text("sort ", sorting.m, " tokens among ", sorting.experts, " experts\n");
 }
@@ -155,6 +156,7 @@ void PlainSteps<Operation>::run(const Operation& operation, const Context& conte
 }
 
 template class PlainSteps<TwoWayCast>;
+template class PlainSteps<Activating>;
 template class PlainSteps<Sorting>;
 template class PlainSteps<Mixing>;
 

@@ -113,8 +113,16 @@ inline QuantizedOutput fields(const QuantizedOutput& from) {
   return {.data = is<MutableView>(data), .scale = is<optional<MutableView>>(scale)};
 }
 
+inline Segments fields(const Segments& from) {
+  const auto& [offsets, column_offsets, source_rows] = from;
+  return {.offsets = is<View>(offsets),
+          .column_offsets = is<MutableView>(column_offsets),
+          .source_rows = is<optional<View>>(source_rows)};
+}
+
 inline QuantizeBothWays fields(const QuantizeBothWays& from) {
-  const auto& [x, by_rows, by_columns, scaling, static_scale, power_of_two, amax, column_sums] = from;
+  const auto& [x, by_rows, by_columns, scaling, static_scale, power_of_two, amax, column_sums, column_scales, history,
+               segments] = from;
   return {.x = is<View>(x),
           .by_rows = is<optional<QuantizedOutput>>(by_rows),
           .by_columns = is<optional<QuantizedOutput>>(by_columns),
@@ -122,7 +130,23 @@ inline QuantizeBothWays fields(const QuantizeBothWays& from) {
           .static_scale = is<optional<Scale>>(static_scale),
           .power_of_two = is<bool>(power_of_two),
           .amax = is<optional<MutableView>>(amax),
-          .column_sums = is<optional<MutableView>>(column_sums)};
+          .column_sums = is<optional<MutableView>>(column_sums),
+          .column_scales = is<optional<MutableView>>(column_scales),
+          .history = is<optional<View>>(history),
+          .segments = is<optional<Segments>>(segments)};
+}
+
+inline Activate fields(const Activate& from) {
+  const auto& [x, up, interleaved, activation, clamp, row_factors, gradient, out, factor_gradients] = from;
+  return {.x = is<View>(x),
+          .up = is<optional<View>>(up),
+          .interleaved = is<bool>(interleaved),
+          .activation = is<Activation>(activation),
+          .clamp = is<GateClamp>(clamp),
+          .row_factors = is<optional<View>>(row_factors),
+          .gradient = is<optional<View>>(gradient),
+          .out = is<MutableView>(out),
+          .factor_gradients = is<optional<MutableView>>(factor_gradients)};
 }
 
 inline Dequantize fields(const Dequantize& from) {
@@ -235,7 +259,7 @@ constexpr bool kPlanned = ((function<Plan(const Operation&)>(&plan) &&
                             requires(const Plan planned, Operation operation) { planned.run(operation); }) &&
                            ...);
 
-static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts>);
+static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts, Activate>);
 
 template <class... Layer>
 constexpr bool kLayers =
@@ -248,6 +272,7 @@ static_assert(member<Plan, std::size_t() const>(&Plan::workspace_bytes));
 static_assert(member<Plan, std::string() const>(&Plan::explain));
 static_assert(function<Dims(const Matmul&)>(&output_shape));
 static_assert(function<Dims(const Dims&, Scaling)>(&scale_shape));
+static_assert(function<std::int64_t(std::int64_t, std::int64_t)>(&padded_rows));
 static_assert(function<const char*()>(&version));
 
 static_assert(std::derived_from<Error, std::runtime_error> && std::constructible_from<Error, std::string>);

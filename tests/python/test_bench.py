@@ -31,6 +31,7 @@ from gemm8._bench.reference import real
 from gemm8._bench.report import Report
 from gemm8._bench.suites import SUITES, Table, tables_of
 from gemm8._bench.training import TrainingCase
+from gemm8._bench.training_models import MoeBlockCase, StepCase
 from gemm8._ops import planner
 from gemm8._timing import data, timing
 from support import tuning
@@ -56,6 +57,11 @@ def shrink(case):
             return dataclasses.replace(case, rows=200, columns=384)
         case TrainingCase():
             return dataclasses.replace(case, m=160, n=256, k=384)
+        case MoeBlockCase():
+            return dataclasses.replace(case, tokens=40, experts=5, top_k=2, width=128, hidden=64)
+        case StepCase():
+            sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+            return StepCase(1, 16, dataclasses.replace(case.shape, num_hidden_layers=2, vocab_size=64, **sizes))
         case GroupedCase():
             return dataclasses.replace(case, tokens=min(case.tokens, 40), experts=9, n=128, k=256)
         case MoeCase():
@@ -211,8 +217,9 @@ def test_suites_have_their_published_sizes():
         "ragged": 24,
         "drop-ins": 71,
         "invariant": 40,
+        "moe-train": 6,
     }
-    assert sizes == products | others | {"train": 3, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
+    assert sizes == products | others | {"train": 4, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):
@@ -267,7 +274,7 @@ class TestSuites:
         tables = json.loads(output)["tables"]
         shapes = [shape for table in tables for shape in table["shapes"]]
         assert ([shape["error"] for shape in shapes if shape["error"]], status) == ([], 0)
-        unsampled = {"cpu", "layer-torch", "encoders", "decoders"}
+        unsampled = {"cpu", "layer-torch", "encoders", "decoders", "moe-train"}
         assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - unsampled
         times = [each for shape in shapes for each in shape["variants"].values()]
         assert all(each["gemm8_us"] > 0 and each["spread"] >= 0 and each["peer_us"] is None for each in times)

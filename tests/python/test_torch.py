@@ -108,10 +108,14 @@ def test_a_negated_view_as_out(device):
 @every_call
 def test_no_graph_is_cut_silently(device, name):
     call = calls.make(name, device)
-    for tensor in call.tensors:
+    is_layer = call.function in (gemm8.linear, gemm8.mlp, gemm8.moe)
+    for path, tensor in zip(call.names, call.tensors, strict=True):
         if tensor.is_floating_point():
             tensor.requires_grad_()
-            assert_refused(call.run, call.function.__name__, "gradient")
+            if is_layer and any(word in path for word in ("['x']", "bias", "residual", "norm", "expert_weights")):
+                assert torch.autograd.grad(call.run()[0].sum(), tensor)[0].any(), path
+            else:
+                assert_refused(call.run, call.function.__name__, "gradient")
             tensor.requires_grad_(False)
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,15 @@ from support.activity import check_each
 from support.compare import assert_equals, assert_same_bits
 from support.formats import BF16, FLOATS, FP8, FP16, FP32
 from support.tensors import LAYOUTS, normal, place
-from support.training import RECIPES, assert_step, every_recipe, expected_step, relative_error, step
+from support.training import (
+    RECIPES,
+    assert_same_tensors,
+    assert_step,
+    every_recipe,
+    expected_step,
+    relative_error,
+    step,
+)
 
 
 def batch_for(layer, *tokens, dtype=FP32):
@@ -120,6 +129,75 @@ def test_backward_keeps_little_more_than_half_of_the_bytes(device, recipe):
     plain = nn.Linear(384, 1024, device=device, dtype=BF16)
     assert 0.5 <= bytes_kept(convert(copy.deepcopy(plain), recipe)) / bytes_kept(plain) <= 0.55
     assert bytes_kept(convert(plain, recipe).requires_grad_(False)) <= 4
+
+
+@pytest.mark.parametrize("recipe", ["row", "tensor", "block"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_function_is_the_layer(device, recipe, turned):
+    layer = Linear(200, 136, device=device, recipe=recipe)
+    x, grad = batch_for(layer, 3, 50)
+    weight = layer.weight.mT.contiguous().mT if turned else layer.weight
+    results = step(layer, x, grad, lambda x: gemm8.training.linear(x, weight, layer.bias, recipe=recipe))
+    assert_same_tensors(results, step(layer, x, grad))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"recipe": "delayed"}, "recipe is 'delayed', but a function keeps no history"),
+        ({"weight": torch.ones(2, 16, 32)}, "the weight has shape [2, 16, 32]. Use [N, K]."),
+        ({"weight": None}, "the weight has type NoneType"),
+        ({"bias": torch.ones(15)}, "the bias has shape [15], but the weight is [16, 32]. Use [16]."),
+    ],
+)
+def test_the_function_refuses(changes, message):
+    with pytest.raises(gemm8.Error, match=re.escape(f"gemm8.training.linear: {message}")):
+        gemm8.training.linear(**{"x": torch.ones(4, 32), "weight": torch.ones(16, 32)} | changes)
+
+
+class TestSharedInput:
+    @pytest.fixture
+    def layers(self, device):
+        return [Linear(200, 72, device=device) for _ in range(3)]
+
+    @pytest.mark.parametrize("recipe", ["row", "tensor", "block"])
+    def test_it_is_cast_and_kept_once_with_no_change_of_bits(self, layers, recipe):
+        model = convert(nn.ModuleList(layers), recipe)
+        x, grad = batch_for(layers[0], 2, 70)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda each: each):
+            shared = step(model, x, grad, lambda x: sum(layer(x) for layer in layers))
+        assert len({each.data_ptr() for each in kept if each.dtype.itemsize == 1}) == 1
+        assert_same_tensors(shared, step(model, x, grad, lambda x: sum(layer(x.clone()) for layer in layers)))
+
+    def test_a_change_between_two_layers_is_seen(self, layers):
+        x = batch_for(layers[0], 9)[0] * 1
+        layers[0](x)
+        assert_same_bits(layers[1](x.relu_()).detach(), layers[1](x.clone()).detach())
+
+    def test_a_buffer_may_be_refilled_unseen_between_steps(self, layers):
+        x, grad = batch_for(layers[0], 9)
+        layers[0](x)
+        x.data.mul_(-3)
+        out = layers[0](x)
+        assert_same_bits(out.detach(), layers[0](x.clone()).detach())
+        layers[0](x).backward(grad)
+        x.data.mul_(-3)
+        assert_same_bits(layers[1](x).detach(), layers[1](x.clone()).detach())
+
+    def test_a_frozen_layer_does_not_leave_its_neighbour_without_columns(self, layers):
+        x, grad = batch_for(layers[0], 9)
+        layers[0].requires_grad_(False)
+        results = step(layers[1], x, grad, lambda x: (layers[0](x), layers[1](x))[1])
+        assert_same_tensors(results, step(layers[1], x, grad))
+
+    def test_the_cast_dies_with_its_input(self, layers):
+        x, kept = batch_for(layers[0], 9)[0] * 1, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(weakref.ref(tensor)), id):
+            layers[0](x)
+        assert kept[0]() is not None
+        del x
+        assert kept[0]() is None
 
 
 def test_changing_the_weight_before_backward_is_an_error(device):

@@ -10,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import gemm8
-from gemm8.training._cast import quantize_both_ways
+from gemm8.training._cast import quantize_both_ways, quantize_segments
+from gemm8.training._weight import cast_columns, cast_rows
 from support import calls, reference, streams
 from support.activity import check_each
 from support.compare import assert_equals, assert_quantized, assert_same_bits, assert_within
@@ -103,6 +104,100 @@ def test_random_cases(device, case_numbers):
 @pytest.mark.parametrize("layout", ["aligned", "dense", "transposed"])
 def test_a_tensor_that_ends_where_its_memory_does(device, scaling, layout):
     check(place(spread_out((131, 267), BF16, device), replace(LAYOUTS[layout], guard_bytes=0)), scaling)
+
+
+def check_weight(weight, scaling):
+    rows, known_scale = cast_rows(weight, scaling, True)
+    for q, source in (rows, weight), (cast_columns(weight, scaling, known_scale), weight.mT):
+        assert_quantized(q, source, reference.dynamic_scale(source, scaling, E4M3), E4M3)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
+def test_a_weight_or_a_stack_one_way_at_a_time(device, scaling):
+    def check_case(case):
+        (*stack, n, k), dtype, layout = case
+        weight = spread_out((math.prod(stack) * n, k), dtype, device).view(*stack, n, k)
+        weight[..., :1, :1], weight[..., 2:3, :], weight[..., 1:2, 3:4] = math.inf, 0, math.nan
+        check_weight(place(weight, LAYOUTS[layout]), scaling)
+
+    shapes = [(1, 8), (130, 264), (3, 70, 1032), (2, 129, 131), (5, 4104), (3, 16392), (2, 9, 1), (0, 4, 8), (2, 0, 8)]
+    if device.type == "cuda":
+        shapes += [(9000, 2048), (40, 700, 768), (600, 14336), (300, 8192)]
+    cases = [(shape, dtype, "dense") for shape in shapes for dtype in FLOATS]
+    check_each(cases + [((2, 131, 264), BF16, layout) for layout in LAYOUTS], check_case)
+
+
+def check_segments(x, sizes, scaling, dtype=E4M3, sources=None, rows=True, columns=True):
+    offsets = torch.tensor(sizes, device=x.device).cumsum(0)
+    cast, column_offsets = quantize_segments(
+        x, offsets, scaling, dtype, source_rows=sources, rows=rows, columns=columns, column_sums=True
+    )
+    if sources is not None:
+        x = x[sources.clamp(0, len(x) - 1)].where(((sources >= 0) & (sources < len(x)))[:, None], 0)
+    x, first = x[: sum(sizes)], 0
+    if rows:
+        live = gemm8.Quantized(cast.rows.data[: len(x)], cast.rows.scale[: len(x)])
+        assert_quantized(live, x, reference.dynamic_scale(x, scaling, dtype), dtype)
+    for entry, segment in enumerate(x.split(sizes)):
+        padded = torch.nn.functional.pad(segment.mT, (0, -len(segment) % 128))
+        end = first + padded.shape[1]
+        assert column_offsets[entry] == end
+        assert_within(cast.column_sums[entry], expected_sums(segment))
+        if columns:
+            scale = cast.columns.scale[entry] if scaling == "row" else cast.columns.scale[:, first // 128 : end // 128]
+            own = gemm8.Quantized(cast.columns.data[:, first:end], scale)
+            assert_quantized(own, padded, reference.dynamic_scale(padded, scaling, dtype), dtype)
+        first = end
+
+
+def test_random_segments(device, case_numbers):
+    def check_case(number):
+        draw = random.Random(number)
+        torch.manual_seed(number)
+        sizes = [draw.choice([0, 1, 128, draw.randint(1, 300)]) for _ in range(draw.randint(1, 5))]
+        count, k = sum(sizes) + draw.choice([0, 7, 200]), draw.choice([1, 64, 136, draw.randint(1, 300)])
+        gathers = draw.random() < 0.5
+        x = spread_out((draw.randint(1, 50) if gathers else count, k), draw.choice(FLOATS), device)
+        sources = torch.randint(-1, len(x) + 1, (count,), device=device) if gathers else None
+        if not gathers:
+            x[sum(sizes) :] = math.nan
+        x = place(x, draw.choice(list(LAYOUTS.values())))
+        ways = draw.choice([(True, True), (True, False), (False, True)])
+        check_segments(x, sizes, draw.choice(["row", "group"]), draw.choice(FP8), sources, *ways)
+
+    check_each(case_numbers[::4], check_case)
+
+
+@pytest.mark.parametrize("sizes", [[0, 3, 1] * 100, [5000, 0, 2100]], ids=["many", "long"])
+def test_many_segments_and_long_ones(device, sizes):
+    check_segments(spread_out((sum(sizes), 40), BF16, device), sizes, "row")
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("scaling", ["row", "group"])
+def test_segments_and_stacks_that_end_where_their_memory_does(device, scaling):
+    tight = replace(LAYOUTS["dense"], guard_bytes=0)
+    x = place(spread_out((131, 264), BF16, device), tight)
+    check_segments(x, [1, 0, 130], scaling)
+    check_segments(x, [129, 1], scaling, sources=torch.arange(140, device=device).flip(0))
+    check_weight(
+        place(spread_out((2 * 67, 264), BF16, device).view(2, 67, 264), tight), scaling.replace("group", "block")
+    )
+
+
+def test_the_other_operators_describe_their_results(device):
+    x, offsets, ops = normal((150, 300), BF16, device), torch.tensor([7, 140], device=device), torch.ops.gemm8
+    state = torch.ones((), device=device), torch.zeros(1, device=device), torch.zeros(8, device=device)
+    cases = [(ops.quantize_both_ways_delayed, (x, "tensor", E5M2, False, True, False, True, *state))]
+    for scaling, sources in ("row", None), ("group", offsets.repeat(100)):
+        cases += [
+            (ops.quantize_segments, (x, scaling, E4M3, way, True, way, offsets, sources)) for way in (False, True)
+        ]
+    for weight in x, x.view(3, 50, 300):
+        cases += [(ops.quantize_weight, (weight, "row", False, True, None))]
+        cases += [(ops.quantize_weight, (weight, "block", True, False, None))]
+    for operator, arguments in cases:
+        torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
 
 
 def test_amax_is_only_raised(device):

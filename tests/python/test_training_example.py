@@ -1,6 +1,8 @@
-"""A short run of the training example on the CPU."""
+"""Short runs of the training examples on the CPU."""
 
 import json
+import math
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -31,3 +33,14 @@ def test_each_recipe_follows_bf16(monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     run(monkeypatch, "train_plot.py", [tmp_path, "--out", tmp_path / "plot.svg"])
     assert all(f">{name}<" in (tmp_path / "plot.svg").read_text("utf-8") for name in curves)
+
+
+@pytest.mark.slow
+def test_the_mixture_follows_bf16_and_resumes(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    sizes = ["--device=cpu", "--steps=30", "--batch=4", "--context=32", "--width=64", "--layers=1", "--experts=4"]
+    run(monkeypatch, "train_moe.py", ["bf16", "row", *sizes])
+    baseline, row = map(float, re.findall(r"loss (\S+); resumed with the same bits", capsys.readouterr().out))
+    assert row == pytest.approx(baseline, rel=0.02)
+    assert row < 0.9 * math.log(256)

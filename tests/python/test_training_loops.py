@@ -181,6 +181,21 @@ class TestDelayed:
         self.step_with(layer, value, value)
         assert_equals(layer.delayed_scales[::2], 3)
 
+    @pytest.mark.parametrize("gradient_dtype", [E4M3, E5M2])
+    def test_the_first_step_measures_its_scales(self, device, gradient_dtype):
+        layer = Linear(300, 200, device=device, recipe="delayed", gradient_dtype=gradient_dtype)
+        measuring = convert(copy.deepcopy(layer), "tensor", gradient_dtype=gradient_dtype)
+        x, grad = normal((260, 300), FP32, device, 1e4).requires_grad_(), normal((260, 200), FP32, device, 1e-9)
+        results = step(layer, x, grad)
+        assert results["weight"].all()
+        assert_same_tensors(results, step(measuring, x, grad))
+
+    def test_each_history_is_measured_until_it_has_an_entry(self, layer):
+        self.step_with(layer, 1.0, 0.0)
+        self.step_with(layer, 4.0, 5e-6)
+        # The input saturates at its remembered 1. The gradient has nothing to remember yet.
+        assert_equals(layer.weight.grad / (4 * 5e-6), 1, 1e-3)
+
     def test_evaluation_leaves_no_trace(self, layer, device):
         before, x = copy.deepcopy(layer.state_dict()), normal((4, 16), FP32, device)
         with torch.inference_mode():

@@ -43,9 +43,7 @@ def import_transformers() -> Any:
     return importlib.import_module("transformers")
 
 
-@functools.lru_cache(maxsize=1)
-def models(shape: Llama, device: torch.device) -> tuple[Any, Any]:
-    """In bf16, and converted with the defaults."""
+def random_llama(shape: Llama, device: torch.device) -> Any:
     transformers = import_transformers()
     config = transformers.LlamaConfig(**vars(shape), max_position_embeddings=131072)
     with device:
@@ -56,6 +54,13 @@ def models(shape: Llama, device: torch.device) -> tuple[Any, Any]:
         if isinstance(module, torch.nn.Linear):
             branches = shape.num_hidden_layers if name.endswith(("o_proj", "down_proj")) else 1
             module.weight.normal_(std=(module.in_features * branches) ** -0.5)
+    return model
+
+
+@functools.lru_cache(maxsize=1)
+def models(shape: Llama, device: torch.device) -> tuple[Any, Any]:
+    """In bf16, and converted with the defaults."""
+    model = random_llama(shape, device)
     return model, gemm8.convert(copy.deepcopy(model), report=None)
 
 

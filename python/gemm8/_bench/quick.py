@@ -43,7 +43,7 @@ def quick_tables(seed: int) -> list[Table]:
     tables = [Table("model, a layer among PyTorch's kernels", MODEL_LAYERS, rounds=_ROUNDS, alone=True)]
     for suite in SUITES:
         if suite not in _NOT_SAMPLED:
-            for table in tables_of(suite, seed):
+            for table in (each for each in tables_of(suite, seed) if each.quick):
                 title = ", ".join(filter(None, [suite, _PEER_IN_TITLE.sub("", table.title)]))
                 cases = _evenly_spread(table.cases, _SHAPES.get(suite, _DEFAULT_SHAPES))
                 tables.append(Table(title, cases, rounds=_ROUNDS, alone=True))

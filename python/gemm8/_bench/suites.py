@@ -17,6 +17,7 @@ from gemm8._bench.operands import Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.training import TrainingCase
+from gemm8._bench.training_models import MOE_BLOCKS, StepCase
 from gemm8._ops.quantize import Scaling
 from gemm8._timing import timing
 
@@ -39,6 +40,7 @@ class Table:
     overhead: bool = False  # the ratio is gemm8's time over the peer's, instead of the peer's over gemm8's
     rounds: int = timing.ROUNDS
     alone: bool = False  # no peer runs
+    quick: bool = True  # `quick` samples it
 
 
 @dataclass(frozen=True)
@@ -271,11 +273,17 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
     "encoders": [Table("whole models, uncompiled, against bf16", architectures.ENCODERS, rounds=7)],
     "decoders": [Table("whole models, uncompiled, against bf16", architectures.DECODERS, rounds=7)],
     "train": [
-        Table(
-            f"MxNxK, forward and backward with {recipe} scales, against compiled PyTorch FP8",
-            [TrainingCase(*shape, (recipe,)) for shape in _TRAINING],
-        )
-        for recipe in ("tensor", "row")
+        *(
+            Table(
+                f"MxNxK, forward and backward with {recipe} scales, against compiled PyTorch FP8",
+                [TrainingCase(*shape, (recipe,)) for shape in _TRAINING],
+            )
+            for recipe in ("tensor", "row")
+        ),
+        Table("Llama 8B's layers, a whole eager step, against bf16", [StepCase()], rounds=7, quick=False),
+    ],
+    "moe-train": [
+        Table("transformers' blocks, forward and backward, against bf16", MOE_BLOCKS, rounds=11, quick=False)
     ],
     "train-bf16": [
         Table(

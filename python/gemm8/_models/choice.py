@@ -7,14 +7,13 @@ import torch
 from torch.nn import Module
 
 from gemm8._models import linears
-from gemm8._models.experts import form_of
 from gemm8._models.routers import routers
 from gemm8._modules import offload, roles, scheme
 from gemm8._modules.experts import Experts
+from gemm8._modules.experts_probe import form_of
 from gemm8._modules.linear import Linear
 from gemm8._modules.skip import Skip, skipped_names
-
-MOST_EXPERTS = 1024
+from gemm8._ops.routing import MOST_EXPERTS
 
 
 def is_layer(module: Module) -> bool:

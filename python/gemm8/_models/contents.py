@@ -14,9 +14,9 @@ from gemm8._checkpoints.matrix import StoredMatrix, find_matrix, k_last
 from gemm8._checkpoints.rows import Numbering, Piece
 from gemm8._models import linears
 from gemm8._models.choice import is_layer, objection
-from gemm8._models.experts import form_of, shapes_of
 from gemm8._models.naming import Naming, Route, stacks_experts, transposes
 from gemm8._models.replace import parameters_of
+from gemm8._modules.experts_probe import form_of, shapes_of
 
 _LAST_INDEX = re.compile(r"(.*\.)\d+(\..*)")
 

@@ -14,11 +14,11 @@ from gemm8._checkpoints.formats import describe
 from gemm8._checkpoints.matrix import to_store
 from gemm8._checkpoints.recipe import Recipe, Settings
 from gemm8._models import linears
-from gemm8._models.experts import form_of
 from gemm8._models.naming import Naming, reverted, transposes
 from gemm8._modules import offload
 from gemm8._modules.experts import Experts
 from gemm8._modules.experts_form import Form
+from gemm8._modules.experts_probe import form_of
 from gemm8._modules.frozen import Frozen
 from gemm8._modules.linear import Linear
 from gemm8._modules.storage import standalone

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gemm8._models import linears
-from gemm8._models.experts import activation_of, form_of
 from gemm8._models.options import Options
 from gemm8._modules import offload, scheme
 from gemm8._modules.experts import Experts, stacked
+from gemm8._modules.experts_probe import activation_of, form_of
 from gemm8._modules.linear import Linear
 from gemm8._modules.storage import aligned
 from gemm8._ops.quantize import Quantized, quantize
@@ -53,11 +53,11 @@ def quantize_in_place(layer: Any, options: Options, device: Any = None) -> None:
 
 
 def replace(layer: Any, parts: Parts) -> None:
+    leave_training(layer)
     form = form_of(layer)
     if form is not None:
         Experts._take_over(layer, form, activation_of(layer, form), parts)
         return
-    leave_training(layer)
     if type(layer) is not torch.nn.Linear and not linears.is_conv1d(layer):
         layer._subclass = type(layer)  # for a state_dict that has this layer in 16 bits
     Linear._take_over(layer, parts["weight"])
@@ -68,3 +68,6 @@ def leave_training(layer: Any) -> None:
     if linears.is_training_layer(layer):
         layer._forget_recipe()
         offload.change_class(layer, torch.nn.Linear)
+    elif hasattr(layer, "_forget_recipe") and (form := form_of(layer)) is not None:
+        layer._forget_recipe()
+        offload.change_class(layer, form.original)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from gemm8._models.experts import form_of
 from gemm8._modules.experts import Experts
+from gemm8._modules.experts_probe import form_of
 
 _COUNT = re.compile(r"(num|n|total)_(\w+_)?experts")
 

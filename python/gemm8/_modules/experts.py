@@ -11,8 +11,9 @@ from gemm8._modules import offload, scheme
 from gemm8._modules.experts_form import Form
 from gemm8._modules.frozen import Frozen
 from gemm8._ops.experts import grouped_mm, moe
+from gemm8._ops.gradients import real, real_transpose
 from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized, Scaling, dequantize
+from gemm8._ops.quantize import Quantized, Scaling
 
 
 def stacked(weights: Iterable[Quantized], count: int, scaling: Scaling) -> Quantized:
@@ -46,10 +47,6 @@ class Stack(Frozen):
     def _grouped(self, x: Tensor, scale: Tensor | None, ends: Tensor, bias: Tensor | None, dtype: Any) -> Tensor:
         return grouped_mm(x, self.quantized_weight.mT, scale, None, ends, bias, out_dtype=dtype)
 
-    def _real_product(self, x: Tensor, expert: int, bias: Tensor | None) -> Tensor:
-        product = x @ dequantize(Quantized(self.weight_data[expert], self.weight_scale[expert]), x.dtype).mT
-        return product if bias is None else product + bias[expert].to(x.dtype)
-
     def extra_repr(self) -> str:
         return f"{list(self.weight_data.shape)}, {self._description()}"
 
@@ -81,12 +78,17 @@ class Experts(Module):
             x, count = x.flatten(0, -2), self.down_proj.weight_data.shape[0]
             ids = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)[:, None]
             weights = torch.ones_like(ids, dtype=torch.float32)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self._leaves_gradients_to_moe():
             trained = [each for each in self.parameters() if each.requires_grad]
             if x.requires_grad or weights.requires_grad or trained:
                 out: Tensor = _WithGradient.apply(self, x, ids, weights, *trained)  # type: ignore[no-untyped-call]
                 return out
         return self._run(x, ids, weights)
+
+    def _leaves_gradients_to_moe(self) -> bool:
+        """Not if the input is rounded before `moe` sees it, or if that would keep offloaded weights on the device."""
+        first = self._modules[self._form.parts[0]]
+        return self.activation is not None and not first._shapes_input_scales and offload.HOOK not in vars(first)  # type: ignore[union-attr]
 
     def _stacks(self) -> list[Stack]:
         stacks: Any = self._modules
@@ -123,21 +125,33 @@ class Experts(Module):
             **biases,
         )
 
-    def _run_in_steps(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """What `moe` does, with the module's own code between and after the grouped products."""
+    def _run_in_steps(self, x: Tensor, ids: Tensor, weights: Tensor, rounds: bool = True) -> Tensor:
+        """What `moe` does, with the module's own code between and after the grouped products.
+
+        Unless it `rounds` the products' inputs, it can be differentiated.
+        """
         (*ups, down), (*up_biases, down_bias) = self._stacks(), self._biases()
         count, choices, dtype = down.weight_data.shape[0], ids.shape[-1], default_dtype(x)
         known = (ids >= 0) & (ids < count)
         experts, order = ids.where(known, count).flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(count, device=x.device, dtype=experts.dtype), right=True)
+        experts = experts.clamp(max=count - 1)
 
-        rows = ups[0]._operand(x.flatten(0, -2)[order // choices], shared=True)
-        products = [up._grouped(*rows, ends, bias, dtype) for up, bias in zip(ups, up_biases, strict=True)]
-        rows = down._operand(self._form.hidden(self, products), shared=True)
-        results = self._form.result(self, down._grouped(*rows, ends, down_bias, dtype), experts.clamp(max=count - 1))
+        def multiply(rows: Tensor, stacks: list[Stack], biases: list[Any]) -> list[Tensor]:
+            pairs = zip(stacks, biases, strict=True)
+            if rounds:
+                operand = stacks[0]._operand(rows, shared=True)
+                return [stack._grouped(*operand, ends, bias, dtype) for stack, bias in pairs]
+            products = [(_RealProduct.apply(rows.to(dtype), stack, ends), bias) for stack, bias in pairs]  # type: ignore[no-untyped-call]
+            return [each if bias is None else each + bias.to(dtype)[experts] for each, bias in products]
+
+        products = multiply(x.flatten(0, -2)[order // choices], ups, up_biases)
+        (results,) = multiply(self._form.hidden(self, products), [down], [down_bias])
+        results = self._form.result(self, results, experts)
 
         results = torch.empty_like(results).index_copy(0, order, results).view(*ids.shape, results.shape[-1])
-        return (results.float() * weights.float()[..., None]).where(known[..., None], 0).sum(-2).to(dtype)
+        shares = weights.float().where(known, 0)[..., None]
+        return (results.float() * shares).where(known[..., None], 0).sum(-2).to(dtype)
 
     def _description(self) -> str:
         steps = "" if self.activation is not None else "; not fused: its own code runs between the grouped products"
@@ -145,7 +159,7 @@ class Experts(Module):
 
 
 class _WithGradient(torch.autograd.Function):
-    """Differentiates one expert at a time on its real values, as if no input had been rounded."""
+    """Differentiates the steps again on the weights' real values, as if no input had been rounded."""
 
     @staticmethod
     def forward(ctx: Any, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, *trained: Tensor) -> Tensor:
@@ -156,23 +170,30 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, ids, weights), experts = ctx.saved_tensors, ctx.experts
-        form, (*ups, down) = experts._form, experts._stacks()
-        grad_x, grad_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
-        totals = [torch.zeros_like(each) for each in ctx.trained]
-        for expert in ids[(ids >= 0) & (ids < len(down.weight_data))].unique().tolist():
-            tokens, slots = torch.where(ids == expert)
-            with torch.enable_grad():
-                *up_biases, down_bias = experts._biases()
-                rows, shares = x[tokens].detach().requires_grad_(), weights[tokens, slots].detach().requires_grad_()
-                products = [up._real_product(rows, expert, bias) for up, bias in zip(ups, up_biases, strict=True)]
-                product = down._real_product(form.hidden(experts, products), expert, down_bias)
-                out = form.result(experts, product, ids[tokens, slots]) * shares[:, None]
-            wanted = rows, shares, *ctx.trained
-            grad_rows, grad_weights[tokens, slots], *others = torch.autograd.grad(
-                out, wanted, grad[tokens], materialize_grads=True
-            )
-            grad_x.index_add_(0, tokens, grad_rows.float())
-            for total, other in zip(totals, others, strict=True):
-                total += other
-        return None, grad_x, None, grad_weights, *totals
+        x, ids, weights = ctx.saved_tensors
+        with torch.enable_grad():
+            x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+            out = ctx.experts._run_in_steps(x, ids, weights, rounds=False)
+        wanted = x, weights, *ctx.trained
+        grad_x, grad_weights, *others = torch.autograd.grad(out, wanted, grad.to(out.dtype), materialize_grads=True)
+        return None, grad_x, None, grad_weights, *others
+
+
+class _RealProduct(torch.autograd.Function):
+    """A grouped product in the input's type, with the real values of a stack."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(stack.weight_data, stack.weight_scale, ends)
+        return grouped_mm(
+            x, real(stack.weight_data, stack.weight_scale, x.dtype).mT, None, None, ends, out_dtype=x.dtype
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        data, scale, ends = ctx.saved_tensors
+        return (
+            grouped_mm(grad, real_transpose(data, scale, grad.dtype), None, None, ends, out_dtype=grad.dtype),
+            None,
+            None,
+        )

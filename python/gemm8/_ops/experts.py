@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
+from gemm8._ops import gradients
 from gemm8._ops.activations import is_gated
+from gemm8._ops.differentiable import Differentiable
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
 from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
@@ -79,6 +81,8 @@ def moe(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of `mlp(token, up[e], down[e])` over its chosen experts, plus `residual`.
+
+    The experts are frozen. Gradients reach `x`, `expert_weights`, the biases and the residual.
 
     Args:
         x: [..., K]. If it has 8 bits already, its scales are per tensor, row or group.
@@ -174,5 +178,6 @@ def _empty_moe(call: SimpleNamespace) -> Any:
 _GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, "Tensor", _empty_product, without=("out", "experts"))
 _GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, "()", lambda _: None, without=("experts",))
 _ROUTED_MM = Operator("routed_mm", _core.grouped_mm, "()", lambda _: None)
-_MOE = Operator("moe", _core.moe, "Tensor", _empty_moe, without=("up_bias", "second_bias", "down_bias"))
-_MOE_WITH_BIASES = Operator("moe_with_biases", _core.moe, "Tensor", _empty_moe)
+_BACKWARD = gradients.of_moe(grouped_mm)
+_MOE = Differentiable("moe", _core.moe, _empty_moe, _BACKWARD, without=("up_bias", "second_bias", "down_bias"))
+_MOE_WITH_BIASES = Differentiable("moe_with_biases", _core.moe, _empty_moe, _BACKWARD)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._error import Error
+from gemm8._ops import gradients
 from gemm8._ops.activations import is_gated
+from gemm8._ops.differentiable import Differentiable
 from gemm8._ops.norms import NORM_PARAMETERS, Norm, unpack_norm
 from gemm8._ops.operands import Activation, Operand, Scale, default_dtype, unpack
-from gemm8._ops.operator import Operator
 from gemm8._ops.quantize import Scaling
 
 Weight = Operand | tuple[Operand, Operand]
@@ -34,6 +35,8 @@ def linear(
     norm: Norm | None = None,
 ) -> Tensor:
     """`(activation(norm(x) @ weight.mT + bias) + residual) / out_scale`.
+
+    The weight is frozen. Gradients reach `x`, the bias, the residual and the norm's terms.
 
     Args:
         x: [..., K]. Unless it has 8 bits already, it is quantised to match an 8-bit weight.
@@ -139,7 +142,7 @@ def empty_mlp(call: SimpleNamespace) -> Any:
     return call.x.new_empty((*call.x.shape[:-1], call.down.shape[0]), dtype=call.out_dtype)
 
 
-_LINEAR = Operator("linear", _core.linear, "Tensor", empty_linear, without=NORM_PARAMETERS)
-_NORMED_LINEAR = Operator("normed_linear", _core.linear, "Tensor", empty_linear)
-_MLP = Operator("mlp", _core.mlp, "Tensor", empty_mlp, without=NORM_PARAMETERS)
-_NORMED_MLP = Operator("normed_mlp", _core.mlp, "Tensor", empty_mlp)
+_LINEAR = Differentiable("linear", _core.linear, empty_linear, gradients.LINEAR, without=NORM_PARAMETERS)
+_NORMED_LINEAR = Differentiable("normed_linear", _core.linear, empty_linear, gradients.LINEAR)
+_MLP = Differentiable("mlp", _core.mlp, empty_mlp, gradients.MLP, without=NORM_PARAMETERS)
+_NORMED_MLP = Differentiable("normed_mlp", _core.mlp, empty_mlp, gradients.MLP)

@@ -1,7 +1,8 @@
 """Delayed scaling: each scale comes from the largest magnitudes of earlier steps, so a cast reads its tensor once.
 
 Only a backward pass changes the state. A forward pass that is repeated, as activation checkpointing does, therefore
-gives the same bits and counts once, and evaluation leaves no trace.
+gives the same bits and counts once, and evaluation leaves no trace. While a history holds only zeros, the cast measures
+its scale instead.
 """
 
 from collections.abc import Mapping

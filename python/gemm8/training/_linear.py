@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemm8._error import Error
 from gemm8.training import _delayed, _products
-from gemm8.training._recipe import Recipe, RecipeName, find_recipe
-
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from gemm8.training._checks import check_linear
+from gemm8.training._recipe import RecipeName, find_recipe
 
 
 class Linear(nn.Linear):
@@ -45,13 +43,11 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        _check_operands(input, weight)
+        check_linear("Linear", input, weight, self.bias)
         recipe = find_recipe("Linear", self.recipe, self.gradient_dtype)
         # A frozen layer may never see a backward pass, so it would never learn its scales. It measures them instead.
         delayed = self.recipe == "delayed" and weight.requires_grad
         scales, history = (self.delayed_scales, self.delayed_history) if delayed else (None, None)
-        if hasattr(weight, "placements") or hasattr(input, "placements"):
-            return _sharded_linear(input, weight, self.bias, recipe, scales, history)
         return _products.linear(input, weight, self.bias, recipe, scales, history)
 
     def extra_repr(self) -> str:
@@ -87,32 +83,3 @@ class Linear(nn.Linear):
                 for name, value in _delayed.BUFFERS.items():
                     state_dict[prefix + name] = torch.full_like(self.get_buffer(name), value, device=weight.device)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _check_operands(x: Tensor, weight: Tensor) -> None:
-    subject = "gemm8.training.Linear: the"
-    if not isinstance(x, Tensor):
-        raise Error(f"{subject} input has type {type(x).__name__}. Use a torch.Tensor.")
-    if x.is_nested:
-        raise Error(f"{subject} input is a nested tensor. Use its values(), or a padded tensor.")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise Error(
-            f"{subject} input has shape {list(x.shape)}, but the weight is {list(weight.shape)}. "
-            f"Use an input of [..., {weight.shape[1]}]."
-        )
-    if x.device != weight.device:
-        raise Error(f"{subject} input is on {x.device}, but the weight is on {weight.device}. Move one of them.")
-    for name, tensor in (("input", x), ("weight", weight)):
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise Error(f"{subject} {name} is {tensor.dtype}. Use float32, bfloat16 or float16.")
-
-
-def _sharded_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, scales: Tensor | None, history: Tensor | None
-) -> Tensor:
-    from gemm8.training import _sharded  # DTensor is slow to import, and some builds of PyTorch lack it
-
-    scales, history = _sharded.local(scales), _sharded.local(history)
-    return _sharded.linear(
-        x, weight, bias, lambda x, weight: _products.linear(x, weight, None, recipe, scales, history)
-    )

@@ -25,6 +25,7 @@ _RECIPES = {
     "block": Recipe("group", "block", E4M3),
     "delayed": Recipe("tensor", "tensor", E5M2),
 }
+GROUPED_RECIPES = ("row", "block")  # those in which no scale spans two experts' tokens
 
 
 def find_recipe(function: str, name: RecipeName, gradient_dtype: torch.dtype | None) -> Recipe:

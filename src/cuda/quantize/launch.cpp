@@ -12,13 +12,7 @@ std::optional<TwoWayCast> as_one_way(const Cast& cast) {
   if (cast.m < kGroup || cast.k == 0 || cast.batch.rank > 0 || !is_fp8(cast.out.dtype) || cast.norms() ||
       cast.amax_limit != INFINITY || (cast.computes_scale ? cast.scaling == Scaling::row : !one_scale))
     return {};
-  return TwoWayCast{.device = cast.device,
-                    .m = cast.m,
-                    .k = cast.k,
-                    .by_rows = cast,
-                    .by_columns = {},
-                    .amax = {},
-                    .column_sums = {}};
+  return TwoWayCast{.device = cast.device, .m = cast.m, .k = cast.k, .by_rows = cast};
 }
 
 }  // namespace

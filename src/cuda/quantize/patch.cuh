@@ -22,6 +22,21 @@ struct Patch {
     }
   }
 
+  /// Row i is row `sources[i]` of the matrix, which `column` points into, or zeros if that is negative.
+  __device__ __forceinline__ void gather(const char* column, const int (&sources)[kRun], const Matrix& matrix,
+                                         bool aligned, int width) {
+    const std::int64_t pitch = matrix.row_stride * size_of(Type);
+    if (aligned && width >= kRun) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        rows[i] = sources[i] >= 0 ? *reinterpret_cast<const Row*>(column + sources[i] * pitch) : Row{};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        rows[i] = load_odd_run<Type, kRun>(column + sources[i] * pitch, matrix.col_stride, sources[i] >= 0 ? width : 0);
+    }
+  }
+
   __device__ __forceinline__ void store(char* to, const Matrix& matrix, bool aligned, int height, int width) const {
     const std::int64_t pitch = matrix.row_stride * size_of(Type);
     if (aligned && width >= kRun) {
@@ -39,18 +54,26 @@ struct Patch {
     for (int i = 0; i < kRun; ++i) values[i] = decode<Type>(rows[i].bits(j));
   }
 
-  /// The largest finite magnitudes. 16-bit values are compared two at a time, without being widened.
+  /// Raises a row's and its columns' largest finite magnitudes. 16-bit values are compared two at a time, without being
+  /// widened, so `row` is then a pair.
+  __device__ __forceinline__ static void raise(std::uint32_t& row, Row& columns, const Row& values) {
+#pragma unroll
+    for (int word = 0; word < Row::kWords; ++word) {
+      row = raised(row, values.words[word]);
+      columns.words[word] = raised(columns.words[word], values.words[word]);
+    }
+  }
+  __device__ __forceinline__ static float largest_in(std::uint32_t row) {
+    return size_of(Type) == 4 ? decode<Type>(row) : fmaxf(decode<Type>(row), decode<Type>(row >> 16));
+  }
+
   __device__ __forceinline__ void maxima(Run& of_rows, Run& of_columns) const {
     Row columns{};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       std::uint32_t row = 0;
-#pragma unroll
-      for (int word = 0; word < Row::kWords; ++word) {
-        row = raised(row, rows[i].words[word]);
-        columns.words[word] = raised(columns.words[word], rows[i].words[word]);
-      }
-      of_rows[i] = size_of(Type) == 4 ? decode<Type>(row) : fmaxf(decode<Type>(row), decode<Type>(row >> 16));
+      raise(row, columns, rows[i]);
+      of_rows[i] = largest_in(row);
     }
     columns.widen(of_columns);
   }

@@ -33,18 +33,26 @@ def expected_sums(x):
 @torch.no_grad()
 def expected_step(layer, x, grad, gradient_dtype=None):
     """The output, and the gradients of the input, the weight and the bias. Call it before the step."""
-    scaling, weight_scaling, default_dtype = RECIPES[layer.recipe]
-    scales = layer.delayed_scales if layer.recipe == "delayed" and layer.weight.requires_grad else [None] * 3
+    scales = [None] * 3
+    if layer.recipe == "delayed" and layer.weight.requires_grad:
+        state = zip(layer.delayed_scales, layer.delayed_history, strict=True)
+        scales = [scale if history.any() else None for scale, history in state]
+    return expected_products(x, layer.weight, layer.bias, grad, layer.recipe, gradient_dtype, scales)
+
+
+@torch.no_grad()
+def expected_products(x, weight, bias, grad, recipe, gradient_dtype=None, scales=(None, None, None)):
+    scaling, weight_scaling, default_dtype = RECIPES[recipe]
     x, grad = (tensor.unsqueeze(0).flatten(0, -2) for tensor in (x, grad))
 
     def both_ways(tensor, *how):
         return _rounded(tensor, *how), _rounded(tensor.mT, *how)
 
     x_rows, x_columns = both_ways(x, scaling, E4M3, scales[0])
-    weight_rows, weight_columns = both_ways(layer.weight, weight_scaling, E4M3, scales[1])
+    weight_rows, weight_columns = both_ways(weight, weight_scaling, E4M3, scales[1])
     grad_rows, grad_columns = both_ways(grad, scaling, gradient_dtype or default_dtype, scales[2])
     return {
-        "out": reference.product(x_rows, weight_rows.mT).plus(layer.bias),
+        "out": reference.product(x_rows, weight_rows.mT).plus(bias),
         "x": reference.product(grad_rows, weight_columns.mT),
         "weight": reference.product(grad_columns, x_columns.mT),
         "bias": expected_sums(grad),
