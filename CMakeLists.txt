@@ -34,6 +34,7 @@ add_library(gemm8 SHARED
   src/core/describe_training.cpp
   src/core/view.cpp
   src/cpu/experts.cpp
+  src/cpu/four_bits.cpp
   src/cpu/host.cpp
   src/cpu/matmul.cpp
   src/cpu/portable.cpp

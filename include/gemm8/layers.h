@@ -9,14 +9,16 @@
 namespace gemm8 {
 
 /// How a layer quantises a 16- or 32-bit input to match an 8-bit weight. `automatic` is `group` if the weight's scales
-/// vary along K, and `row` otherwise. `none` leaves the input as it is.
+/// vary along K, and `row` otherwise. `none` leaves the input as it is. For a 4-bit weight, `automatic` is `none`, and
+/// `tensor` and `row` quantise to e4m3.
 enum class InputScaling : std::uint8_t { automatic, none, tensor, row, group, block };
 
 /// A weight as checkpoints store it, with K as the last axis.
 struct Weight {
   View data{};  ///< [N, K], or [E, N, K] for experts. Under a gated activation, the gate's rows come first.
   Scale scale{};
-  std::optional<View> bias{};  ///< [N], or [E, N] for experts
+  std::optional<View> bias{};      ///< [N], or [E, N] for experts
+  std::optional<Groups> groups{};  ///< Set for 4-bit `data`.
 };
 
 /// What a layer may apply to a 16- or 32-bit `x` first. Leave the norm's `residual` unset: a layer never writes its

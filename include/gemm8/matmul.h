@@ -43,6 +43,7 @@ struct UpProjection {
   View b{};  ///< The shape and type of the gate.
   Scale scale_b{};
   std::optional<View> bias{};
+  std::optional<Groups> groups_b{};  ///< Of the gate's size and scale type.
 };
 
 /// out = cast((activation((a * scale_a) @ (b * scale_b) + bias) + addend) / out_scale)
@@ -97,6 +98,8 @@ struct Matmul {
   /// [S] int32 or int64, with `offsets` of [S]: group s meets b[experts[s]], in any order. The rows of a group that
   /// names no matrix, and those past the last offset, are not written.
   std::optional<View> experts{};
+  /// Set for a 4-bit `b`, with scales of [..., G, N]. `a` is then bf16, fp16 or e4m3, with no scales along K.
+  std::optional<Groups> groups_b{};
 };
 
 /// The shape that `product.out` must have. Looks only at the operands' shapes, the activation, `up`, `offsets`

@@ -50,6 +50,7 @@ class GEMM8_API Plan {
   void run(const Matmul& product, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Quantize& quantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const QuantizeBothWays& quantization, Workspace workspace = {}, Stream stream = {}) const;
+  void run(const QuantizeWeight& quantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const Dequantize& dequantization, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SortByExpert& sort, Workspace workspace = {}, Stream stream = {}) const;
   void run(const SumExperts& sum, Workspace workspace = {}, Stream stream = {}) const;
@@ -68,6 +69,7 @@ class GEMM8_API Plan {
 GEMM8_API Plan plan(const Matmul& product);
 GEMM8_API Plan plan(const Quantize& quantization);
 GEMM8_API Plan plan(const QuantizeBothWays& quantization);
+GEMM8_API Plan plan(const QuantizeWeight& quantization);
 GEMM8_API Plan plan(const Dequantize& dequantization);
 GEMM8_API Plan plan(const SortByExpert& sort);
 GEMM8_API Plan plan(const SumExperts& sum);

@@ -1,4 +1,4 @@
-// The ways into and out of 8 bits.
+// The ways into and out of 8 and 4 bits.
 #pragma once
 
 #include <limits>
@@ -78,11 +78,25 @@ struct QuantizeBothWays {
   std::optional<Segments> segments{};
 };
 
+/// Rounds a weight to 4 bits, in the layout that `Groups` describes. The outputs' types choose the format. A group that
+/// holds a NaN or an infinity gets a scale of NaN.
+struct QuantizeWeight {
+  View x{};              ///< [..., N, K] fp32, bf16 or fp16
+  MutableView out{};     ///< int4, uint4 or e2m1, with the shape of `x`
+  MutableView scales{};  ///< This and the next two are as in `Groups`.
+  int group_size = 128;
+  std::optional<MutableView> zeros{};
+  std::optional<MutableView> scale{};  ///< For NVFP4 alone: [..., 1, 1] fp32. Receives each matrix's amax / 2688.
+  /// Tries narrower ranges for each group, which clip its extremes, and keeps the one with the least error.
+  bool search_clipping = false;
+};
+
 /// out = data * scale
 struct Dequantize {
-  View data{};  ///< e4m3, e5m2 or int8
+  View data{};  ///< e4m3, e5m2 or int8; or 4-bit, with `groups`
   Scale scale{};
-  MutableView out{};  ///< fp32, bf16 or fp16
+  MutableView out{};               ///< fp32, bf16 or fp16
+  std::optional<Groups> groups{};  ///< K is the axis of `data` that has a stride of 1.
 };
 
 /// The shape of the scales of a tensor: the same rank, with K as the last axis.

@@ -21,8 +21,21 @@ class GEMM8_API Error : public std::runtime_error {
   const char* reason() const noexcept;
 };
 
-/// The last two are for offsets and expert ids.
-enum class DType : std::uint8_t { e4m3, e5m2, int8, bf16, fp16, fp32, int32, int64 };
+enum class DType : std::uint8_t {
+  e4m3,
+  e5m2,
+  int8,
+  bf16,
+  fp16,
+  fp32,
+  int32,  ///< This and the next are for offsets and expert ids.
+  int64,
+  int4,   ///< Weights of code - 8. See `Groups` for this and the next two.
+  uint4,  ///< Weights of code - the group's zero point.
+  e2m1,   ///< Weights of 0, 0.5, 1, 1.5, 2, 3, 4 or 6, with 8 as the sign.
+  e8m0,   ///< Scales of 2^(byte - 127). 255 is NaN.
+  uint8,  ///< Zero points.
+};
 
 class Device {
  public:
@@ -67,7 +80,7 @@ class Dims {
 /// A tensor that gemm8 reads. It owns nothing.
 struct GEMM8_API View {
   View() = default;
-  /// A contiguous, row-major tensor.
+  /// A contiguous, row-major tensor. Rows of a 4-bit type are padded to 32 elements.
   View(const void* data, DType dtype, Device device, const Dims& shape);
   View(const void* data, DType dtype, Device device, const Dims& shape, const Dims& strides)
       : data(data), dtype(dtype), device(device), shape(shape), strides(strides) {}
@@ -97,6 +110,23 @@ struct Scale {
 
   std::optional<View> grid;
   float value = 1;  ///< Used when there is no grid.
+};
+
+/// What a 4-bit weight has beside its codes: real value = element * its group's scale * the weight's `Scale`, which
+/// must not vary along K.
+///
+/// The weight's view counts elements. Its stride along K is 1, its others are multiples of 32, and on a GPU it starts
+/// on 16 bytes. Each 16 bytes hold 32 elements as four little-endian words: nibble i of word t, counting from the
+/// lowest bits, is element 8 * (i % 4) + 2 * t + i / 4. A row's last 16 bytes are all there, and spare nibbles hold
+/// anything.
+struct Groups {
+  static constexpr int kWholeRow = 0;
+
+  /// The weight's shape, with ceil(K / size) in place of K. fp32, bf16 or fp16 for integers. For e2m1, e8m0 (MXFP4) or
+  /// e4m3 (NVFP4). Kernels are fastest where N is the contiguous axis and each group's run starts on 16 bytes.
+  View scales{};
+  int size = 128;               ///< 32, 64, 128 or `kWholeRow` for integers, 32 for MXFP4, and 16 for NVFP4.
+  std::optional<View> zeros{};  ///< For uint4 alone: uint8 from 0 to 15, with the shape of `scales`.
 };
 
 }  // namespace gemm8

@@ -67,9 +67,14 @@ bool read_clamp(const std::string& numbers, GateClamp& clamp) {
 }  // namespace
 
 DType parse_dtype(Argument value) {
-  if (const auto dtype = pytorch::dtype_of(value); dtype && !is_index(*dtype)) return *dtype;
+  if (const auto dtype = pytorch::dtype_of(value); dtype && is_number(*dtype)) return *dtype;
   throw Error(std::string(value.name) + " is " + nb::repr(value).c_str() +
               ". gemm8 works with torch.float8_e4m3fn, float8_e5m2, int8, bfloat16, float16 and float32.");
+}
+
+DType parse_four_bit_format(Argument value) {
+  using enum DType;
+  return choose<DType>(value, {{"int4", int4}, {"uint4", uint4}, {"e2m1", e2m1}});
 }
 
 Scaling parse_scaling(Argument value) {

@@ -9,9 +9,12 @@
 namespace gemm8::python {
 
 inline bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+/// Whether an operand or a result can have it.
+inline bool is_number(DType dtype) { return dtype <= DType::fp32; }
 
 // These throw an Error that names the argument and lists what it may be.
 DType parse_dtype(Argument value);
+DType parse_four_bit_format(Argument value);
 Scaling parse_scaling(Argument value);
 InputScaling parse_input_scaling(Argument value);
 detail::NormKind parse_norm(Argument value);

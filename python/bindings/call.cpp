@@ -1,7 +1,8 @@
 #include "call.h"
 
 #include "arguments.h"
-#include "core/formats.h"
+#include "core/four_bits.h"
+#include "layers/layout.h"
 
 namespace gemm8::python {
 namespace {
@@ -34,6 +35,19 @@ View read_layout(const std::string& name, nb::handle layout) {
   to_dims(name, tensor.attr("shape"));
   throw Error(name + " is a " + type_text(tensor) + " on " + text(tensor.attr("device")) +
               " whose memory gemm8 cannot read. Use a plain tensor on the CPU or a CUDA device.");
+}
+
+/// The bytes of a 4-bit weight, as the elements that they hold.
+View as_elements(const std::string& name, View bytes, DType format, int k, bool transposed) {
+  const int axis = bytes.shape.size() - (transposed ? 2 : 1);
+  const std::int64_t row_bytes = std::int64_t{detail::ceil_div(k, detail::kChunkCodes)} * detail::kChunkBytes;
+  if (bytes.dtype != DType::uint8 || bytes.shape.size() < 2 || bytes.shape[axis] != row_bytes)
+    throw Error(name + " holds " + detail::name_of(bytes.dtype) + " " + text(bytes.shape) +
+                ", but 4-bit rows with a K of " + std::to_string(k) + " are " + std::to_string(row_bytes) +
+                " uint8. Make it with gemm8.quantize or gemm8.Quantized4.from_codes.");
+  for (int other = 0; other < bytes.shape.size(); ++other) bytes.strides[other] *= other == axis ? 1 : 2;
+  bytes.dtype = format, bytes.shape[axis] = k;
+  return bytes;
 }
 
 }  // namespace
@@ -97,7 +111,7 @@ View Call::read_resolved(Argument tensor) {
 
 View Call::input(Argument tensor) {
   const View view = read_resolved(tensor);
-  if (is_index(view.dtype)) dtype_of(tensor.name, tensor);  // throws, with the types that would do
+  if (!is_number(view.dtype)) dtype_of(tensor.name, tensor);  // throws, with the types that would do
   return view;
 }
 
@@ -138,6 +152,18 @@ std::optional<Scale> Call::optional_scale(Argument value) {
   return scale(value);
 }
 
+Weight Call::weight(Argument data, Argument scale) {
+  enum Field : std::uint8_t { kScales, kZeros, kFactor, kFormat, kGroupSize, kK, kTransposed, kFields };
+  if (!PyTuple_Check(scale.ptr()) || PyTuple_Size(scale.ptr()) != kFields)
+    return {.data = input(data), .scale = this->scale(scale)};
+  const auto field = [&](Field place) { return Argument{PyTuple_GetItem(scale.ptr(), place), scale.name}; };
+  const View codes = as_elements(data.name, read_resolved(data), parse_four_bit_format(field(kFormat)),
+                                 parse_count(field(kK)), parse_flag(field(kTransposed)));
+  Groups groups{.scales = read_resolved(field(kScales)), .size = parse_count(field(kGroupSize))};
+  if (!field(kZeros).is_none()) groups.zeros = read_resolved(field(kZeros));
+  return {.data = codes, .scale = this->scale(field(kFactor)), .groups = groups};
+}
+
 void Call::run_each(const Plan& plan, std::span<const Matmul> products) {
   const Workspace workspace = allocate_workspace(plan.workspace_bytes());
   const Stream stream = pytorch::current_stream(device_);
@@ -146,6 +172,15 @@ void Call::run_each(const Plan& plan, std::span<const Matmul> products) {
 }
 
 nb::object Call::allocate(MutableView& view) const {
+  if (detail::is_four_bit(view.dtype)) {
+    Dims shape = view.shape;
+    std::int64_t& k = shape[shape.size() - 1];
+    k = detail::ceil_div(k, detail::kChunkCodes) * detail::kChunkBytes;
+    MutableView bytes = detail::layers::dense_layout(DType::uint8, device_, shape);
+    nb::object tensor = allocate(bytes);
+    view.data = bytes.data;
+    return tensor;
+  }
   auto [tensor, data] = pytorch::allocate(view.dtype, device_, view.shape, view.strides);
   view.data = data;
   return std::move(tensor);

@@ -73,6 +73,8 @@ class Call {
   /// From None, a number or a tensor.
   Scale scale(Argument value);
   std::optional<Scale> optional_scale(Argument value);
+  /// From a tensor and its scale, or from the bytes of a 4-bit weight and their `GroupScales`.
+  Weight weight(Argument data, Argument scale);
 
   Device device() const { return device_; }
 
@@ -102,7 +104,8 @@ class Call {
       return launch(*layer, operation, layer->plan().workspace_bytes());
     } else {
       const Plan plan = planned(operation);
-      if constexpr (!std::is_same_v<Operation, Dequantize>) {  // which writes no argument
+      // These two write no argument.
+      if constexpr (!std::is_same_v<Operation, Dequantize> && !std::is_same_v<Operation, QuantizeWeight>) {
         if (!written_.empty() && (result_count_ > 0 || plan.workspace_bytes() > 0)) check_overlaps(operation);
       }
       return launch(plan, operation, plan.workspace_bytes());

@@ -15,9 +15,9 @@ struct WeightArguments {
 };
 
 Weight read_weight(Call& call, const WeightNames& names, const WeightArguments& weight) {
-  return {.data = call.input(weight.data.called(names.data)),
-          .scale = call.scale(weight.scale.called(names.scale)),
-          .bias = call.optional_input(weight.bias.called(names.bias))};
+  Weight read = call.weight(weight.data.called(names.data), weight.scale.called(names.scale));
+  read.bias = call.optional_input(weight.bias.called(names.bias));
+  return read;
 }
 
 std::optional<Weight> read_second(Call& call, const ProjectionNames& names, const WeightArguments& weight) {
@@ -62,7 +62,7 @@ nb::object run_layer(Call& call, Operation& layer, DType out_dtype) {
 }
 
 constexpr char kLinear[] =
-    "Tensor x, Scale input_scale, Tensor weight, Tensor? weight_scale, Tensor? second_weight, Tensor? second_scale, "
+    "Tensor x, Scale input_scale, Tensor weight, Tensor?+ weight_scale, Tensor? second_weight, Tensor?+ second_scale, "
     "Tensor? bias, Tensor? second_bias, str? input_scaling, str? activation, Tensor? residual, ScalarType out_dtype, "
     "Scale out_scale, bool constant_weight, str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
@@ -101,8 +101,8 @@ Perceptron read_perceptron(Call& call, Arguments<kParameters> in) {
 }
 
 constexpr char kMlp[] =
-    "Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale, "
-    "Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor? down_scale, Tensor? down_bias, str? input_scaling, "
+    "Tensor x, Scale input_scale, Tensor up, Tensor?+ up_scale, Tensor? second_up, Tensor?+ second_scale, "
+    "Tensor? up_bias, Tensor? second_bias, Tensor down, Tensor?+ down_scale, Tensor? down_bias, str? input_scaling, "
     "str? activation, Scale hidden_scale, Tensor? residual, ScalarType out_dtype, bool constant_weights, "
     "str norm, Tensor? norm_weight, Tensor? norm_bias, float norm_eps";
 
@@ -117,8 +117,8 @@ nb::object mlp(Call& call, Arguments<kMlp> in) {
 }
 
 constexpr char kMoe[] =
-    "Tensor x, Scale input_scale, Tensor up, Tensor? up_scale, Tensor? second_up, Tensor? second_scale, Tensor down, "
-    "Tensor? down_scale, Tensor expert_ids, Tensor expert_weights, str? input_scaling, str? activation, "
+    "Tensor x, Scale input_scale, Tensor up, Tensor?+ up_scale, Tensor? second_up, Tensor?+ second_scale, Tensor down, "
+    "Tensor?+ down_scale, Tensor expert_ids, Tensor expert_weights, str? input_scaling, str? activation, "
     "Scale hidden_scale, Tensor? residual, ScalarType out_dtype, Tensor? up_bias, Tensor? second_bias, "
     "Tensor? down_bias";
 

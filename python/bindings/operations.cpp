@@ -9,7 +9,7 @@
 namespace gemm8::python {
 namespace {
 
-using detail::layers::dense_layout, detail::layers::scale_layout;
+using detail::layers::dense_layout, detail::layers::group_layout, detail::layers::scale_layout;
 
 nb::object run_product(Call& call, Matmul& product) { return call.run(product); }
 
@@ -43,19 +43,22 @@ void attach_output(Call& call, Matmul& product, Argument out_dtype, Argument out
 /// What a dense and a grouped product have in common, but for the output.
 template <const char* kParameters>
 Matmul read_product(Call& call, Arguments<kParameters> in) {
-  Matmul product{.a = call.input(in["a"]),
-                 .b = call.input(in["b"]),
+  const View a = call.input(in["a"]);
+  const Weight b = call.weight(in["b"], in["scale_b"]);
+  Matmul product{.a = a,
+                 .b = b.data,
                  .scale_a = call.scale(in["scale_a"]),
-                 .scale_b = call.scale(in["scale_b"]),
+                 .scale_b = b.scale,
                  .bias = call.optional_input(in["bias"]),
-                 .accumulate = parse_accumulate(in["accumulate"])};
+                 .accumulate = parse_accumulate(in["accumulate"]),
+                 .groups_b = b.groups};
   product.activation = parse_activation(in["activation"], product.clamp);
   apply_settings(product);
   return product;
 }
 
 constexpr char kScaledMm[] =
-    "Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor? bias, ScalarType? out_dtype, str? activation, "
+    "Tensor a, Tensor b, Scale scale_a, Scale+ scale_b, Tensor? bias, ScalarType? out_dtype, str? activation, "
     "Tensor? addend, Scale out_scale, str accumulate, bool constant_b, str backend, Tensor!? amax, Tensor! out, "
     "Tensor!? out_before_bias, bool round_before_bias, float? overlap, float? prefetch, Tensor? counts, "
     "int? expected_count, Tensor? k_offsets";
@@ -80,7 +83,7 @@ nb::object with_product(Call& call, Arguments<kScaledMm> in) {
 }
 
 constexpr char kGroupedMm[] =
-    "Tensor a, Tensor b, Scale scale_a, Scale scale_b, Tensor offsets, Tensor? bias, ScalarType? out_dtype, "
+    "Tensor a, Tensor b, Scale scale_a, Scale+ scale_b, Tensor offsets, Tensor? bias, ScalarType? out_dtype, "
     "str? activation, str accumulate, Tensor! out, Tensor? experts";
 
 template <auto use>
@@ -140,11 +143,37 @@ nb::object rms_norm_quantize(Call& call, Arguments<kRmsNormQuantize> in) {
   return run_dynamic(call, quantization, DType::e4m3);
 }
 
-constexpr char kDequantize[] = "Tensor data, Tensor scale, ScalarType dtype";
+constexpr char kQuantizeWeight[] = "Tensor x, str format, int group_size, bool search_clipping";
+
+/// Returns the codes and their scales, and then uint4's zero points or NVFP4's factor.
+nb::object quantize_weight(Call& call, Arguments<kQuantizeWeight> in) {
+  QuantizeWeight quantization{.x = call.input(in["x"]),
+                              .group_size = parse_count(in["group_size"]),
+                              .search_clipping = parse_flag(in["search_clipping"])};
+  const View& x = quantization.x;
+  const DType format = parse_four_bit_format(in["format"]);
+  const bool is_nvfp4 = format == DType::e2m1 && quantization.group_size == 16;
+  const DType scale_type = is_nvfp4                 ? DType::e4m3
+                           : format == DType::e2m1  ? DType::e8m0
+                           : x.dtype == DType::fp16 ? DType::fp16
+                                                    : DType::bf16;
+  const auto grid = [&](DType dtype) { return group_layout(dtype, call.device(), x.shape, quantization.group_size); };
+  call.add_result(quantization.out, {nullptr, format, call.device(), x.shape});
+  call.add_result(quantization.scales, grid(scale_type));
+  if (format == DType::uint4) call.add_result(quantization.zeros.emplace(), grid(DType::uint8));
+  if (is_nvfp4 && x.shape.size() >= 2) {
+    Dims shape = x.shape;
+    shape[shape.size() - 1] = shape[shape.size() - 2] = 1;
+    call.add_result(quantization.scale.emplace(), dense_layout(DType::fp32, call.device(), shape));
+  }
+  return call.run(quantization);
+}
+
+constexpr char kDequantize[] = "Tensor data, Tensor+ scale, ScalarType dtype";
 
 nb::object dequantize(Call& call, Arguments<kDequantize> in) {
-  Dequantize dequantization{.data = call.input(in["data"].called("q.data")),
-                            .scale = call.scale(in["scale"].called("q.scale"))};
+  const Weight q = call.weight(in["data"].called("q.data"), in["scale"].called("q.scale"));
+  Dequantize dequantization{.data = q.data, .scale = q.scale, .groups = q.groups};
   call.add_result(dequantization.out, dense_layout(parse_dtype(in["dtype"]), call.device(), dequantization.data.shape));
   return call.run(dequantization);
 }
@@ -162,6 +191,7 @@ void define_operations(nb::module_& module) {
   define(module, "grouped_candidates", with_grouped_product<ask<candidates>>);
   define(module, "quantize", quantize);
   define(module, "rms_norm_quantize", rms_norm_quantize);
+  define(module, "quantize_weight", quantize_weight, "quantize");
   define(module, "dequantize", dequantize);
 }
 

@@ -16,7 +16,8 @@ struct Argument : nb::handle {
 };
 
 /// The arguments of one call. `kParameters` is "type name, type name, ...", with the types of a PyTorch schema and two
-/// more: `Scale` is a tensor, a number or None, and `Tensor!` is a tensor that the function writes.
+/// more: `Scale` is a tensor, a number or None, and `Tensor!` is a tensor that the function writes. A `+`
+/// after the type of a weight's scale says that it may also be the `GroupScales` of a 4-bit weight.
 template <const char* kParameters>
 class Arguments {
  public:

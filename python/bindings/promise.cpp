@@ -8,6 +8,11 @@ nb::handle synchronizer;  // owned, and never released: the interpreter is gone 
 }  // namespace
 
 bool settle(nb::handle tensor) {
+  if (PyTuple_Check(tensor.ptr())) {  // the `GroupScales` of a 4-bit weight
+    bool settled = true;
+    for (const nb::handle part : nb::borrow<nb::tuple>(tensor)) settled &= !pytorch::is_tensor(part) || settle(part);
+    return settled;
+  }
   if (!pytorch::is_bare_tensor(tensor)) return tensor.is_none();
   const nb::object version = pytorch::version_of(tensor);
   if (!version.is_valid()) return false;

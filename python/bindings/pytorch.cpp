@@ -23,14 +23,16 @@ struct Format {
   std::uint8_t dlpack_code, bits;
 };
 
-constexpr std::array<Format, 8> kFormats{{{DType::e4m3, "float8_e4m3fn", 10, 8},
-                                          {DType::e5m2, "float8_e5m2", 12, 8},
-                                          {DType::int8, "int8", 0, 8},
-                                          {DType::bf16, "bfloat16", 4, 16},
-                                          {DType::fp16, "float16", 2, 16},
-                                          {DType::fp32, "float32", 2, 32},
-                                          {DType::int32, "int32", 0, 32},
-                                          {DType::int64, "int64", 0, 64}}};
+constexpr std::array<Format, 10> kFormats{{{DType::e4m3, "float8_e4m3fn", 10, 8},
+                                           {DType::e5m2, "float8_e5m2", 12, 8},
+                                           {DType::int8, "int8", 0, 8},
+                                           {DType::bf16, "bfloat16", 4, 16},
+                                           {DType::fp16, "float16", 2, 16},
+                                           {DType::fp32, "float32", 2, 32},
+                                           {DType::int32, "int32", 0, 32},
+                                           {DType::int64, "int64", 0, 64},
+                                           {DType::e8m0, "float8_e8m0fnu", 14, 8},
+                                           {DType::uint8, "uint8", 1, 8}}};
 
 const ExchangeTable* exchange_table(nb::handle tensor_type) {
   const auto capsule = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
@@ -64,7 +66,7 @@ struct Torch {
   nb::object get_num_threads = module.attr("get_num_threads");
   nb::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
   const ExchangeTable* table = exchange_table(tensor_type);
-  std::array<nb::object, kFormats.size()> dtypes;
+  std::array<nb::object, static_cast<int>(kFormats.back().dtype) + 1> dtypes;
 };
 
 // Never destroyed: the interpreter is gone by the time that destructors run.

@@ -47,8 +47,8 @@ void run_with_weights(const PlannedProduct& planned, const nb::list& weights) tr
   for (const nb::handle weight : weights) {
     const auto [b, scale_b] = std::pair(nb::object(weight[0]), nb::object(weight[1]));
     Matmul& product = products.emplace_back(planned.product);
-    product.b = call.input({b, "b"});
-    product.scale_b = call.scale({scale_b, "scale_b"});
+    const Weight read = call.weight({b, "b"}, {scale_b, "scale_b"});
+    product.b = read.data, product.scale_b = read.scale, product.groups_b = read.groups;
   }
   call.run_each(planned.plan, products);
 } catch (const Error& error) {

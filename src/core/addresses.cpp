@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
+#include "core/four_bits.h"
 #include "core/norm.h"
 #include "core/text.h"
 
@@ -11,8 +13,23 @@ namespace {
 
 std::int64_t address_of(const View& view) { return reinterpret_cast<std::intptr_t>(view.data); }
 
+/// A 4-bit view with at least one element, as the bytes of its padded rows.
+View bytes_of(View view) {
+  view.dtype = DType::uint8;
+  std::int64_t k = 1;
+  for (int axis = 0; axis < view.shape.size(); ++axis) {
+    if (view.strides[axis] == 1 && view.shape[axis] > 1) k = std::exchange(view.shape[axis], 1);
+    view.strides[axis] /= 2;
+  }
+  // K joins the axis of one element that it has left, or that it was.
+  const auto axis = static_cast<int>(std::ranges::find(view.shape, 1) - view.shape.begin());
+  view.shape[axis] = ceil_div(k, kChunkCodes) * kChunkBytes, view.strides[axis] = 1;
+  return view;
+}
+
 /// Bytes from the first element's start to the last one's end, leaving out axes that step by multiples of `period`.
 std::int64_t extent(const View& view, std::int64_t period = 0) {
+  if (is_four_bit(view.dtype)) return extent(bytes_of(view), period);
   std::int64_t bytes = size_of(view.dtype);
   for (int axis = 0; axis < view.shape.size(); ++axis) {
     const std::int64_t step = view.strides[axis] * size_of(view.dtype);
@@ -24,7 +41,7 @@ std::int64_t extent(const View& view, std::int64_t period = 0) {
 /// Slices of one buffer, such as its left and right columns, interleave: modulo a stride they lie side by side.
 bool interleaved(const View& first, const View& second) {
   return std::any_of(first.strides.begin(), first.strides.end(), [&](std::int64_t stride) {
-    const std::int64_t period = stride * size_of(first.dtype);
+    const std::int64_t period = format_of(first.dtype).bytes_of(stride);
     if (period <= 0) return false;
     const std::int64_t gap = ((address_of(second) - address_of(first)) % period + period) % period;
     return extent(first, period) <= gap && gap + extent(second, period) <= period;
@@ -56,6 +73,9 @@ class Footprint {
   }
   void reads(const char* name, const std::optional<View>& view) const {
     if (view) reads(name, *view);
+  }
+  void reads(const char* name, const std::optional<Groups>& groups) const {
+    if (groups) reads(name, groups->scales), reads(name, groups->zeros);
   }
 
  private:
@@ -98,6 +118,7 @@ void check_addresses(const Matmul& product, Workspace workspace) {
   call.reads("b", product.b);
   call.reads("scale_a", product.scale_a);
   call.reads("scale_b", product.scale_b);
+  call.reads("groups_b", product.groups_b);
   call.reads("bias", product.bias);
   call.reads("out_scale", product.out_scale);
   call.reads("offsets", product.offsets);
@@ -109,6 +130,7 @@ void check_addresses(const Matmul& product, Workspace workspace) {
   if (product.up) {
     call.reads("up.b", product.up->b);
     call.reads("up.scale_b", product.up->scale_b);
+    call.reads("up.groups_b", product.up->groups_b);
     call.reads("up.bias", product.up->bias);
   }
 }
@@ -147,11 +169,21 @@ void check_addresses(const QuantizeBothWays& quantization, Workspace workspace) 
   if (quantization.static_scale) call.reads("scale", *quantization.static_scale);
 }
 
+void check_addresses(const QuantizeWeight& quantization, Workspace workspace) {
+  Footprint call(workspace);
+  call.writes("out", quantization.out);
+  call.writes("scales", quantization.scales);
+  call.writes("zeros", quantization.zeros);
+  call.writes("scale", quantization.scale);
+  call.reads("x", quantization.x);
+}
+
 void check_addresses(const Dequantize& dequantization, Workspace workspace) {
   Footprint call(workspace);
   call.writes("out", dequantization.out);
   call.reads("data", dequantization.data);
   call.reads("scale", dequantization.scale);
+  call.reads("groups", dequantization.groups);
 }
 
 void check_addresses(const SortByExpert& sort, Workspace workspace) {

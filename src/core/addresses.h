@@ -11,6 +11,7 @@ namespace gemm8::detail {
 GEMM8_API void check_addresses(const Matmul& product, Workspace workspace);
 GEMM8_API void check_addresses(const Quantize& quantization, Workspace workspace);
 GEMM8_API void check_addresses(const QuantizeBothWays& quantization, Workspace workspace);
+void check_addresses(const QuantizeWeight& quantization, Workspace workspace);
 void check_addresses(const Dequantize& dequantization, Workspace workspace);
 GEMM8_API void check_addresses(const SortByExpert& sort, Workspace workspace);
 GEMM8_API void check_addresses(const SumExperts& sum, Workspace workspace);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <vector>
 
+#include "core/four_bits.h"
 #include "core/text.h"
 
 namespace gemm8::detail {
@@ -46,6 +48,37 @@ bool overlaps_itself(const View& view) {
   refuse(name, " has shape ", grid.shape, ", but ", operand_name, " is ", operand, ". Use ", alternatives(shapes), ".");
 }
 
+void check_packed(const char* name, const View& weight, int k_axis, int row_axis) {
+  if (element_count(weight.shape) == 0) return;
+  const std::int64_t k = weight.shape[k_axis];
+  bool fits = weight.shape[row_axis] == 1 || weight.strides[row_axis] >= k;
+  for (int axis = 0; axis < weight.shape.size(); ++axis)
+    fits &= weight.shape[axis] == 1 ||
+            (axis == k_axis ? weight.strides[axis] == 1 : weight.strides[axis] % kChunkCodes == 0);
+  if (!fits)
+    refuse(name, " is ", weight.dtype, " ", weight.shape, " with strides ", weight.strides,
+           ", but 4-bit codes are packed along K, in rows of whole 16 bytes. Quantise a weight of [N, K]",
+           k_axis < row_axis ? ", and pass its transpose." : ".");
+  if (weight.device.is_cuda() && reinterpret_cast<std::uintptr_t>(weight.data) % kChunkBytes != 0)
+    refuse(name, " is ", weight.dtype, ", but does not start on a multiple of 16 bytes. Copy it first.");
+}
+
+void check_group_format(const char* name, DType codes, const Groups& groups) {
+  const DType scales = groups.scales.dtype;
+  const int size = groups.size;
+  if (codes == DType::e2m1) {
+    if (!(size == 32 && scales == DType::e8m0) && !(size == 16 && scales == DType::e4m3))
+      refuse(name, " is e2m1, with a group size of ", size, " and ", scales,
+             " scales. Use 32 and e8m0 (MXFP4), or 16 and e4m3 (NVFP4).");
+  } else if ((size != 32 && size != 64 && size != 128 && size != Groups::kWholeRow) || format_of(scales).quantized()) {
+    refuse(name, " is ", codes, ", with a group size of ", size, " and ", scales,
+           " scales. Use 32, 64, 128 or a whole row, and fp32, bf16 or fp16.");
+  }
+  if (groups.zeros.has_value() != format_of(codes).zero_point)
+    refuse(name, " is ", codes, ", but has ", groups.zeros ? "" : "no ",
+           "zero points. Give them to uint4, and no other type.");
+}
+
 }  // namespace
 
 bool broadcasts_to(const Dims& shape, const Dims& target) {
@@ -65,9 +98,10 @@ std::int64_t element_count(const Dims& shape) {
 
 Dims batch_axes(const Dims& shape) { return {shape.begin(), static_cast<std::size_t>(std::max(shape.size() - 2, 0))}; }
 
-Arguments::Arguments(const char* first_name, const View& first, const Dims& batch_shape)
+Arguments::Arguments(const char* first_name, const View& first, const Dims& batch_shape,
+                     std::initializer_list<DType> types)
     : first_name_(first_name), device_(first.device) {
-  check(first_name, first);
+  check(first_name, first, types);
   if (element_count(batch_shape) >= kSizeLimit)
     refuse("the batch axes ", batch_shape, " hold 2^31 matrices or more. Split the call.");
   batch_.rank = batch_shape.size();
@@ -77,7 +111,7 @@ Arguments::Arguments(const char* first_name, const View& first, const Dims& batc
 }
 
 void Arguments::check(const char* name, const View& view, std::initializer_list<DType> types) const {
-  if (view.dtype > DType::int64) refuse(name, " has a dtype that is not a gemm8::DType.");
+  if (!name_of(view.dtype)) refuse(name, " has a dtype that is not a gemm8::DType.");
   if (view.device != device_)
     refuse(name, " is on ", view.device, ", but ", first_name_, " is on ", device_, ". Put them on one device.");
   if (std::find(types.begin(), types.end(), view.dtype) == types.end())
@@ -117,7 +151,7 @@ void Arguments::check_addend(const View& addend, const Dims& output_shape) const
 Matrix Arguments::matrix(const View& view, KAxis k_axis) const {
   const auto stride_from_end = [&](int place) {
     const int axis = view.shape.size() - 1 - place;
-    return axis >= 0 && view.shape[axis] > 1 ? view.strides[axis] : 0;
+    return axis >= 0 && view.shape[axis] > 1 ? view.strides[axis] / (is_four_bit(view.dtype) ? 2 : 1) : 0;
   };
   Matrix matrix{.data = static_cast<char*>(const_cast<void*>(view.data)),
                 .row_stride = stride_from_end(1),
@@ -126,6 +160,7 @@ Matrix Arguments::matrix(const View& view, KAxis k_axis) const {
                 .present = true};
   if (k_axis == KAxis::second_last && view.shape.size() > 1) std::swap(matrix.row_stride, matrix.col_stride);
   for (int axis = 0; axis < batch_.rank; ++axis) matrix.batch_strides[axis] = stride_from_end(axis + 2);
+  if (is_four_bit(view.dtype)) matrix.col_stride = 1;
   return matrix;
 }
 
@@ -161,6 +196,45 @@ ScaleGrid Arguments::scale(const char* name, const Scale& scale, const char* ope
     if (!fits) refuse_scale(name, grid, operand_name, shape, along_k, along_rows);
   }
   return element_count(grid.shape) == 0 ? ScaleGrid{} : result;
+}
+
+GroupScales Arguments::groups(const char* name, const View& weight, const std::optional<Groups>& groups,
+                              const ScaleGrid& scale, KAxis k_axis) const {
+  if (groups.has_value() != is_four_bit(weight.dtype))
+    refuse(name, " has dtype ", weight.dtype, ", but ", groups ? "has" : "no",
+           " groups. Give them to a 4-bit weight, and to no other.");
+  if (!groups) return {};
+  const int rank = weight.shape.size();
+  if (rank < 2) refuse(name, " is ", weight.dtype, " ", weight.shape, ", but a 4-bit weight needs two axes. Add one.");
+  const int along_k = k_axis == KAxis::last ? rank - 1 : rank - 2;
+  check_packed(name, weight, along_k, 2 * rank - 3 - along_k);
+  if (scale.varies_along_k() || scale.row_shift != 0)
+    refuse(name, " is ", weight.dtype,
+           ", but its outer scale has groups or blocks. Use one for all, or one for each row.");
+  const std::string scales_name = std::string(name) + ".scales";
+  check(scales_name.c_str(), groups->scales, {DType::fp32, DType::bf16, DType::fp16, DType::e8m0, DType::e4m3});
+  check_group_format(name, weight.dtype, *groups);
+
+  const bool whole_row = groups->size == Groups::kWholeRow;
+  GroupScales result{
+      .scales = matrix(groups->scales, k_axis),
+      .zeros = {},
+      .shift = whole_row ? GroupScales::kWholeRow : std::countr_zero(static_cast<unsigned>(groups->size))};
+  Dims grid = weight.shape;
+  grid[along_k] = result.count(static_cast<int>(weight.shape[along_k]));
+  const auto check_shape = [&](const std::string& part, const View& view) {
+    if (view.shape != grid)
+      refuse(part, " has shape ", view.shape, ", but ", name, " is ", weight.shape, " in ",
+             whole_row ? "whole rows" : text("groups of ", groups->size), ". Use ", grid, ".");
+  };
+  check_shape(scales_name, groups->scales);
+  if (groups->zeros) {
+    const std::string zeros_name = std::string(name) + ".zeros";
+    check(zeros_name.c_str(), *groups->zeros, {DType::uint8});
+    check_shape(zeros_name, *groups->zeros);
+    result.zeros = matrix(*groups->zeros, k_axis);
+  }
+  return result;
 }
 
 }  // namespace gemm8::detail

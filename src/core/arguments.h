@@ -21,7 +21,8 @@ enum class KAxis { last, second_last };
 class Arguments {
  public:
   /// `first` decides the device.
-  Arguments(const char* first_name, const View& first, const Dims& batch_shape);
+  Arguments(const char* first_name, const View& first, const Dims& batch_shape,
+            std::initializer_list<DType> types = kNumberTypes);
 
   Batch batch() const { return batch_; }
 
@@ -37,6 +38,9 @@ class Arguments {
   /// Checks that the scale is a grid over the operand.
   ScaleGrid scale(const char* name, const Scale& scale, const char* operand_name, const View& operand,
                   KAxis k_axis = KAxis::last) const;
+  /// Checks a 4-bit weight's layout, its groups and its outer scale; or that any other weight has no groups.
+  GroupScales groups(const char* name, const View& weight, const std::optional<Groups>& groups, const ScaleGrid& scale,
+                     KAxis k_axis = KAxis::last) const;
 
  private:
   const char* first_name_;

@@ -14,6 +14,7 @@ GEMM8_API Problem describe(const Matmul& product);
 GEMM8_API Cast describe(const Quantize& quantization);
 Cast describe(const Normalize& normalization);
 TwoWayCast describe(const QuantizeBothWays& quantization);
+Packing describe(const QuantizeWeight& quantization);
 Copy describe(const Dequantize& dequantization);
 Sorting describe(const SortByExpert& sort);
 Mixing describe(const SumExperts& sum);

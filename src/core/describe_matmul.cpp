@@ -64,6 +64,11 @@ Matrix output_matrix(const Arguments& arguments, const Matmul& product, const Vi
 }
 
 void check_operand_types(DType a, DType b, std::int64_t k) {
+  if (is_four_bit(b)) {
+    if (format_of(a).bits != 16 && a != DType::e4m3)
+      refuse("a has dtype ", a, " and b has dtype ", b, ". Use a bf16, fp16 or e4m3 a with a 4-bit b.");
+    return;
+  }
   const bool weight_only = format_of(a).bits == 16 && format_of(b).quantized();
   if (a != b && !(is_fp8(a) && is_fp8(b)) && !weight_only)
     refuse("a has dtype ", a, " and b has dtype ", b,
@@ -98,22 +103,25 @@ Projection describe_projection(const Arguments& arguments, const Sizes& sizes, P
   return projection;
 }
 
-/// The rows of `whole` from `first` on.
-Projection rows_from(Projection whole, int first) {
+/// Makes the second weight the rows of the first from n on.
+void split_gate_and_up(Problem& problem) {
+  const int first = problem.n;
+  Projection& up = problem.weights[1] = problem.weights[0];
+  GroupScales& groups = problem.groups[1] = problem.groups[0];
   const auto advance = [&](Matrix& matrix, std::int64_t stride) {
     if (!matrix.present) return;  // integers, since a plan may be made before the pointers exist
     matrix.data = reinterpret_cast<char*>(reinterpret_cast<std::intptr_t>(matrix.data) +  // NOLINT(*-no-int-to-ptr)
                                           first * stride * size_of(matrix.dtype));
   };
-  advance(whole.b, whole.b.row_stride);
-  advance(whole.bias, whole.bias.col_stride);
-  whole.scale.first_row = first;
-  return whole;
+  for (Matrix* matrix : {&up.b, &groups.scales, &groups.zeros}) advance(*matrix, matrix->row_stride);
+  advance(up.bias, up.bias.col_stride);
+  up.scale.first_row = first;
 }
 
 void describe_weights(const Arguments& arguments, const Matmul& product, const Sizes& sizes, Problem& problem) {
   problem.weights[0] =
       describe_projection(arguments, sizes, {"b", "scale_b", "bias"}, product.b, product.scale_b, product.bias);
+  problem.groups[0] = arguments.groups("b", product.b, product.groups_b, problem.weights[0].scale, KAxis::second_last);
   if (product.up) {
     const UpProjection& up = *product.up;
     if (!problem.gated()) refuse("a pair of weights needs a gated activation. Use swiglu or geglu, or one weight.");
@@ -122,9 +130,19 @@ void describe_weights(const Arguments& arguments, const Matmul& product, const S
       refuse("the gate is ", product.b.shape, " and the up projection is ", up.b.shape, ". Give both one shape.");
     problem.weights[1] =
         describe_projection(arguments, sizes, {"up.b", "up.scale_b", "up.bias"}, up.b, up.scale_b, up.bias);
+    problem.groups[1] = arguments.groups("up.b", up.b, up.groups_b, problem.weights[1].scale, KAxis::second_last);
+    const auto& [of_gate, of_up] = problem.groups;
+    if (of_gate.shift != of_up.shift || of_gate.scales.dtype != of_up.scales.dtype)
+      refuse(
+          "the gate and the up projection differ in their group size or the type of their scales. Quantise both "
+          "alike.");
   } else if (problem.gated()) {
-    problem.weights[1] = rows_from(problem.weights[0], problem.n);
+    split_gate_and_up(problem);
   }
+  if (!problem.has_four_bits()) return;
+  if (problem.scale_a.varies_along_k())
+    refuse("scale_a varies along K, but b is ", product.b.dtype, ". Use a scale for each row of a, or one for all.");
+  if (problem.cuts_k()) refuse("k_offsets is given, but b is ", product.b.dtype, ". Use 8 bits or more.");
 }
 
 void describe_bounds(const Arguments& arguments, const Matmul& product, const Sizes& sizes, Problem& problem) {
@@ -241,7 +259,7 @@ Problem describe(const Matmul& product) {
     refuse("backend \"cublaslt\" cannot honour batch_invariant or max_sms. Use the default backend, or unset them.");
   const Sizes sizes = sizes_of(product);
   const Arguments arguments("a", product.a, sizes.batch);
-  arguments.check("b", product.b);
+  arguments.check("b", product.b, kWeightTypes);
   check_operand_types(product.a.dtype, product.b.dtype, sizes.k);
 
   Problem problem;

@@ -68,11 +68,17 @@ Cast describe_cast(const Quantize& quantization, bool quantizes) {
   return cast;
 }
 
-/// True for the `b` of a product whose scales vary by column: its K is the second last axis.
+/// True for the `b` of a product that has 4 bits, or whose scales vary by column: its K is the second last axis.
 bool is_transposed(const Dequantize& dequantization) {
   const Dims& shape = dequantization.data.shape;
   const std::optional<View>& grid = dequantization.scale.grid;
   const int last = shape.size() - 1;
+  if (const auto& groups = dequantization.groups) {
+    const auto is_full = [&](const Dims& dims) { return dims.size() == shape.size(); };
+    const Dims& strides = dequantization.data.strides;
+    return last > 0 && is_full(strides) && strides[last] != 1 && strides[last - 1] == 1 &&
+           is_full(groups->scales.shape) && dequantization.out.shape == shape;
+  }
   return last > 0 && grid && grid->shape.size() == shape.size() && dequantization.out.shape == shape &&
          shape[last] > 1 && grid->shape[last] == shape[last] &&
          (grid->shape[last - 1] == 1 || grid->shape[last - 1] == ceil_div(shape[last - 1], kGroup));
@@ -80,13 +86,14 @@ bool is_transposed(const Dequantize& dequantization) {
 
 Copy describe_upright(const Dequantize& dequantization) {
   const View& data = dequantization.data;
-  const Arguments arguments("data", data, batch_axes(data.shape));
-  arguments.check("data", data, k8BitTypes);
+  const Arguments arguments("data", data, batch_axes(data.shape),
+                            dequantization.groups || is_four_bit(data.dtype) ? k4BitTypes : k8BitTypes);
   Copy copy = over<Copy>("data", data, arguments);
   arguments.check_output("out", dequantization.out, data.shape, kUnquantizedTypes);
   copy.from = arguments.matrix(data);
   copy.to = arguments.matrix(dequantization.out);
   copy.scale = arguments.scale("scale", dequantization.scale, "data", data);
+  copy.groups = arguments.groups("data", data, dequantization.groups, copy.scale);
   return copy;
 }
 
@@ -106,11 +113,38 @@ void check_norm(const Arguments& arguments, const NormNames& names, const AnyNor
 Cast describe(const Quantize& quantization) { return describe_cast(quantization, true); }
 Cast describe(const Normalize& normalization) { return describe_cast(normalization, false); }
 
+Packing describe(const QuantizeWeight& quantization) {
+  const auto& [x, out, scales, group_size, zeros, scale, search_clipping] = quantization;
+  const Arguments arguments("x", x, batch_axes(x.shape), kUnquantizedTypes);
+  if (x.shape.size() < 2) refuse("x has shape ", x.shape, ", but only a weight can have 4 bits. Use [..., N, K].");
+  auto packing = over<Packing>("x", x, arguments);
+  arguments.check_output("out", out, x.shape, k4BitTypes);
+  packing.groups = arguments.groups("out", out, Groups{scales, group_size, zeros}, {});
+  arguments.check_output("scales", scales, scales.shape, {scales.dtype});
+  if (zeros) arguments.check_output("zeros", *zeros, scales.shape, {DType::uint8});
+  if (scale.has_value() != (scales.dtype == DType::e4m3))
+    refuse("scale is ", scale ? "" : "not ", "set, but scales has dtype ", scales.dtype, ". Set it for NVFP4 alone.");
+  if (scale) {
+    Dims shape = batch_axes(x.shape);
+    shape.push_back(1), shape.push_back(1);
+    arguments.check_output("scale", *scale, shape, {DType::fp32});
+    packing.scale = arguments.matrix(*scale);
+  }
+  packing.x = arguments.matrix(x);
+  packing.out = arguments.matrix(out);
+  packing.searches = search_clipping;
+  return packing;
+}
+
 Copy describe(const Dequantize& dequantization) {
   if (is_transposed(dequantization)) {
     Dequantize upright = dequantization;
     upright.data = upright.data.transposed();
-    upright.scale = upright.scale.grid->transposed();
+    if (auto& grid = upright.scale.grid; grid && grid->shape.size() > 1) grid = grid->transposed();
+    if (auto& groups = upright.groups) {
+      groups->scales = groups->scales.transposed();
+      if (groups->zeros) groups->zeros = groups->zeros->transposed();
+    }
     static_cast<View&>(upright.out) = upright.out.transposed();
     return describe_upright(upright);
   }

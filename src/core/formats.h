@@ -52,7 +52,7 @@ struct Format {
   const char* name;
   int bits;                        // of one element
   float largest = INFINITY;        // the element to which a quantiser maps the largest magnitude
-  int group = kGroup;              // elements along K that share a scale, where scales vary along K
+  int group = kGroup;              // elements along K that share an entry of a `ScaleGrid` that varies along K
   DType scale_type = DType::fp32;  // as kernels read it
   bool zero_point = false;         // whether each scale comes with one
 
@@ -72,23 +72,30 @@ GEMM8_INLINE constexpr Format format_of(DType type) {
     case DType::fp32:  return {"fp32", 32};
     case DType::int32: return {"int32", 32};
     case DType::int64: return {"int64", 64};
+    case DType::int4:  return {"int4", 4, 7};
+    case DType::uint4: return {"uint4", 4, 15, kGroup, DType::fp32, true};
+    case DType::e2m1:  return {"e2m1", 4, 6};
+    case DType::e8m0:  return {"e8m0", 8};
+    case DType::uint8: return {"uint8", 8};
       // clang-format on
   }
   return {nullptr, 0};
 }
 
 /// A hex digit of bytes for each type, the first in the lowest. A kernel shifts this where a switch would branch.
-constexpr std::uint32_t kPackedSizes = [] {
-  std::uint32_t sizes = 0;
+constexpr std::uint64_t kPackedSizes = [] {
+  std::uint64_t sizes = 0;
   for (int type = 0; format_of(static_cast<DType>(type)).name; ++type)
-    sizes |= static_cast<std::uint32_t>(format_of(static_cast<DType>(type)).bits / 8) << 4 * type;
+    sizes |= static_cast<std::uint64_t>(format_of(static_cast<DType>(type)).bytes_of(1)) << 4 * type;
   return sizes;
 }();
 
+/// 1 for a 4-bit type, whose `Matrix` counts bytes.
 GEMM8_INLINE constexpr int size_of(DType type) {
   return static_cast<int>(kPackedSizes >> 4 * static_cast<int>(type) & 15);
 }
 GEMM8_INLINE constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
+GEMM8_INLINE constexpr bool is_four_bit(DType type) { return type >= DType::int4 && type <= DType::e2m1; }
 /// Of an 8-bit format. It selects, so that a kernel needs no table.
 GEMM8_INLINE constexpr float largest(DType type) {
   return type == DType::e4m3   ? format_of(DType::e4m3).largest
@@ -128,7 +135,12 @@ GEMM8_INLINE float decode(Bits<Type> bits) {
     return bits_as<float>(std::uint32_t{bits} << 16);
   } else if constexpr (Type == DType::fp16) {
     return half_to_float(bits);
+  } else if constexpr (Type == DType::e8m0) {  // it has no zero: 0 is 2^-127, which is subnormal in fp32
+    return bits_as<float>(std::uint32_t{bits} << 23 | (bits == 0 || bits == 255 ? 1U << 22 : 0));
+  } else if constexpr (Type == DType::uint8) {
+    return bits;
   } else {
+    static_assert(!is_four_bit(Type), "see four_bits.h");
     return bits_as<float>(bits);
   }
 }
@@ -201,6 +213,10 @@ inline constexpr std::initializer_list<DType> kUnquantizedTypes{DType::fp32, DTy
 inline constexpr std::initializer_list<DType> k8BitTypes{DType::e4m3, DType::e5m2, DType::int8};
 inline constexpr std::initializer_list<DType> kNumberTypes{DType::e4m3, DType::e5m2, DType::int8,
                                                            DType::bf16, DType::fp16, DType::fp32};
+inline constexpr std::initializer_list<DType> k4BitTypes{DType::int4, DType::uint4, DType::e2m1};
+inline constexpr std::initializer_list<DType> kWeightTypes{DType::e4m3, DType::e5m2,  DType::int8,
+                                                           DType::bf16, DType::fp16,  DType::fp32,
+                                                           DType::int4, DType::uint4, DType::e2m1};
 inline constexpr std::initializer_list<DType> kIndexTypes{DType::int32, DType::int64};
 
 template <DType Type>

@@ -36,7 +36,8 @@ struct Batch {
   bool operator==(const Batch&) const = default;
 };
 
-/// A batch of matrices. Strides count elements, and are 0 along an axis that is broadcast.
+/// A batch of matrices. Strides count elements, and are 0 along an axis that is broadcast. For a 4-bit type, strides
+/// and columns count bytes, and rows start on multiples of 16 of them.
 struct Matrix {
   char* data = nullptr;
   std::int64_t row_stride = 0, col_stride = 0;
@@ -79,6 +80,18 @@ struct ScaleGrid : Matrix {
     return present ? this->row(batch, index, row)[group * col_stride] : value;
   }
   bool operator==(const ScaleGrid&) const = default;
+};
+
+/// The `Groups` of a 4-bit [rows, K] matrix, as the caller has them: no plan copies or widens these. Both grids have a
+/// column for each group. four_bits.h reads them.
+struct GroupScales {
+  static constexpr int kWholeRow = 31;
+
+  Matrix scales, zeros;
+  int shift = 0;  // element k is in group k >> shift: 4 to 7, or kWholeRow
+
+  GEMM8_INLINE int count(int k) const { return shift == kWholeRow ? 1 : ceil_div(k, 1 << shift); }
+  bool operator==(const GroupScales&) const = default;
 };
 
 /// One [N, K] weight with what belongs to its rows.
@@ -127,9 +140,12 @@ struct Problem {
   Matrix entries;   // if present, the batch entry of each bound, which is otherwise its index
   Matrix gathered;  // if present, the row of `a` and `scale_a` for each of the m
   int bound_count = 0;
-  int a_rows = 0;       // if they are gathered
-  int usual_count = 0;  // under `Bounds::row_counts`
+  int a_rows = 0;         // if they are gathered
+  int usual_count = 0;    // under `Bounds::row_counts`
+  GroupScales groups[2];  // of 4-bit `weights`. The two have one shift and one type of scale.
 
+  /// If so, the main loop applies `groups`, and no `ScaleGrid` varies along K.
+  GEMM8_INLINE bool has_four_bits() const { return is_four_bit(weights[0].b.dtype); }
   GEMM8_INLINE bool gated() const { return activation.gated; }
   GEMM8_INLINE int projections() const { return gated() ? 2 : 1; }
   /// If so the main loop applies both operands' scales; if not, the epilogue does.
@@ -185,6 +201,7 @@ struct Problem {
   void visit_others(Visitor&& visit) {
     for (Projection& weight : weights) visit(weight.b), visit(weight.scale), visit(weight.bias);
     visit(amax), visit(out_scale), visit(bounds), visit(entries), visit(gathered);
+    for (GroupScales& each : groups) visit(each.scales), visit(each.zeros);
   }
   bool operator==(const Problem&) const = default;
 };
@@ -227,16 +244,38 @@ struct Copy {
   Batch batch;
   Matrix from, to;
   ScaleGrid scale;
+  GroupScales groups{};  // of a 4-bit `from`
 
   bool moves_bits() const { return from.dtype == to.dtype && !scale.present && scale.value == 1; }
 
   template <class Visitor>
   void visit_rows(Visitor&& visit) {
-    visit(from), visit(to), visit(scale);
+    visit(from), visit(to), visit(scale), visit(groups.scales), visit(groups.zeros);
   }
   template <class Visitor>
   void visit_others(Visitor&&) {}
   bool operator==(const Copy&) const = default;
+};
+
+/// A `QuantizeWeight`, of [m, k] matrices.
+struct Packing {
+  Device device = Device::cpu();
+  int m = 0, k = 0;
+  bool searches = false;
+  Batch batch;
+  Matrix x, out;
+  GroupScales groups;
+  Matrix scale;  // NVFP4's number for each matrix
+
+  template <class Visitor>
+  void visit_rows(Visitor&& visit) {
+    visit(x), visit(out), visit(groups.scales), visit(groups.zeros);
+  }
+  template <class Visitor>
+  void visit_others(Visitor&& visit) {
+    visit(scale);
+  }
+  bool operator==(const Packing&) const = default;
 };
 
 constexpr float kSmallestAmax = 1e-30F;

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <utility>
 
+#include "core/four_bits.h"
 #include "core/text.h"
 
 namespace gemm8 {
@@ -19,6 +20,7 @@ View::View(const void* data, DType dtype, Device device, const Dims& shape) : Vi
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     strides[axis] = static_cast<std::int64_t>(stride);
     stride *= shape[axis];
+    if (axis == shape.size() - 1 && detail::is_four_bit(dtype)) stride = detail::round_up(stride, detail::kChunkCodes);
   }
 }
 

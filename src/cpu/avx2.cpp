@@ -9,12 +9,17 @@ namespace {
 struct Avx2 {
   using Vector = float __attribute__((vector_size(32)));
   using Halves = std::uint16_t __attribute__((vector_size(32)));
+  using Words = std::uint32_t __attribute__((vector_size(32)));
   using Bytes = std::uint8_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8;
   template <DType Type>
   static constexpr float kUnit = kUnitThroughHalves<Type>;
 
   static __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+
+  static Words look_up(Words table, Words places) {
+    return Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(places)));
+  }
 
   template <DType Type, bool KeepsNan = true>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {

@@ -13,12 +13,17 @@ namespace {
 struct Avx512 {
   using Vector = float __attribute__((vector_size(64)));
   using Halves = std::uint16_t __attribute__((vector_size(64)));
+  using Words = std::uint32_t __attribute__((vector_size(64)));
   using Bytes = std::uint8_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16;
   template <DType Type>
   static constexpr float kUnit = kUnitThroughHalves<Type>;
 
   static __m256i load_32_bytes(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+  static Words look_up(Words table, Words places) {
+    return Words(_mm512_permutexvar_epi32(__m512i(places), __m512i(table)));
+  }
 
   template <DType Type, bool KeepsNan = true>
   static void load(const Bits<Type>* from, Vector (&pair)[2]) {

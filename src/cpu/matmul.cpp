@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/column_terms.h"
+#include "core/four_bits.h"
 #include "cpu/experts.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
@@ -61,7 +62,10 @@ class Worker {
         tiling_(tiling),
         tile_size_(std::size_t{1} * tiling.tokens * tiling.weights),
         sums_(new double[tile_size_ * problem.projections()]),
-        tokens_(new float[std::size_t{1} * tiling.tokens * tiling.depth]) {}
+        tokens_(new float[std::size_t{1} * tiling.tokens * tiling.depth]),
+        group_shift_(std::min(problem.groups[0].shift, kGroupShift)),
+        terms_size_(problem.has_four_bits() ? std::size_t{kScaledRows} * (tiling.depth >> group_shift_) : 0),
+        group_terms_(terms_size_ > 0 ? new float[2 * terms_size_] : nullptr) {}
 
   float amax() const { return amax_; }
 
@@ -104,6 +108,42 @@ class Worker {
     kernel_.widen(slab(operand, scale, row), operand.dtype, groups_, scales_, to);
   }
 
+  /// Widens the slab's scales or zero points for the kScaledRows from `col` on, as [group][row]. They lie that way in
+  /// memory too, where a row by itself would touch a line for each group. Groups past K get zeros.
+  void widen_group_terms(const Matrix& grid, int col, float* to) const {
+    const int rows = std::min(kScaledRows, cols_ - col), shift = problem_.groups[0].shift;
+    with_type_among<DType::bf16, DType::fp16, DType::fp32, DType::e4m3, DType::e8m0, DType::uint8>(
+        grid.dtype, [&]<DType Type>(TypeTag<Type>) {
+          const auto* start =
+              reinterpret_cast<const Bits<Type>*>(grid.address(problem_.batch, batch_index_, first_col_ + col));
+          for (int k = 0; k < groups_ * kGroup; k += 1 << group_shift_, to += kScaledRows) {
+            if (k >= count_k_) {
+              std::fill_n(to, rows, 0.F);
+              continue;
+            }
+            const Bits<Type>* from = start + ((first_k_ + k) >> shift) * grid.col_stride;
+            __builtin_prefetch(from + std::ptrdiff_t{2} * kScaledRows), __builtin_prefetch(from + kScaledRows * 3 / 2);
+            for (int row = 0; row < rows; ++row) to[row] = decode<Type>(from[row * grid.row_stride]);
+          }
+        });
+  }
+
+  /// This slab of a column's 4-bit weights, as whole groups. Ask for the tile's columns in order.
+  CodedRow coded_row(int side, int col) {
+    const Matrix& codes = problem_.weights[side].b;
+    const GroupScales& groups = problem_.groups[side];
+    float *scales = group_terms_.get(), *zeros = scales + terms_size_;
+    if (col % kScaledRows == 0) {
+      widen_group_terms(groups.scales, col, scales);
+      if (groups.zeros.present) widen_group_terms(groups.zeros, col, zeros);
+    }
+    const void* start = codes.address(problem_.batch, batch_index_, first_col_ + col, first_k_ / 2);
+    const int bytes = ceil_div(count_k_, kChunkCodes) * kChunkBytes;
+    // Whatever codes follow them in `spare_` meet tokens of zero.
+    if (bytes < groups_ * kGroup / 2) start = memcpy(spare_, start, bytes);
+    return {start, codes.dtype, group_shift_, scales + col % kScaledRows, zeros + col % kScaledRows};
+  }
+
   /// Dot products take the tokens as [token][k], panels as [k][token].
   void pack_tokens() {
     const std::size_t depth = std::size_t{1} * groups_ * kGroup, panel = tiling_.panel_tokens;
@@ -113,6 +153,7 @@ class Worker {
         widen(problem_.a, problem_.scale_a, problem_.row_of_a(first_row_ + row), widened);
       else
         std::fill_n(widened, depth, 0.F);
+      if (problem_.has_four_bits()) kernel_.interleave(widened, groups_);
       if (tiling_.by_dots) continue;
       float* column = &tokens_[row / panel * panel * depth + row % panel];
       for (std::size_t k = 0; k < depth; ++k) column[k * panel] = widened[k];
@@ -120,6 +161,7 @@ class Worker {
   }
 
   void add_dots(int side) {
+    if (problem_.has_four_bits()) return add_four_bit_dots(side);
     const Projection& weight = problem_.weights[side];
     for (int col = 0; col < cols_; ++col) {
       const void* row = slab(weight.b, weight.scale, first_col_ + col);
@@ -129,17 +171,31 @@ class Worker {
     }
   }
 
+  void add_four_bit_dots(int side) {
+    for (int col = 0; col < cols_; ++col) {
+      const CodedRow row = coded_row(side, col);
+      for (int token = 0; token < rows_; token += kDotTokens)
+        kernel_.dot_codes(row, groups_, &tokens_[std::size_t{1} * token * groups_ * kGroup],
+                          std::min(kDotTokens, rows_ - token), sum_at(side, 0, col) + token);
+    }
+  }
+
   void add_panels(int side) {
     const Projection& weight = problem_.weights[side];
-    const int depth = groups_ * kGroup;
+    const int depth = groups_ * kGroup, packed = problem_.has_four_bits() ? 2 : 1;
     for (int col = 0; col < cols_; col += kPanelWeights) {
       for (int i = 0; i < kPanelWeights; ++i) {  // rows past the edge repeat the last, and are never written
         const int row = first_col_ + std::min(col + i, cols_ - 1);
-        widen(weight.b, weight.scale, row, &weights_[std::size_t{1} * i * depth]);
+        float* widened = &weights_[std::size_t{1} * i * depth];
+        if (problem_.has_four_bits())
+          kernel_.widen_codes(coded_row(side, row - first_col_), groups_, widened);
+        else
+          widen(weight.b, weight.scale, row, widened);
         // A slab takes only a few lines of each row, which the hardware's prefetcher cannot foresee.
         const char* ahead =
-            weight.b.address(problem_.batch, batch_index_, row + std::int64_t{2} * kPanelWeights, first_k_);
-        for (int line = 0; line < depth * size_of(weight.b.dtype); line += 64) __builtin_prefetch(ahead + line);
+            weight.b.address(problem_.batch, batch_index_, row + std::int64_t{2} * kPanelWeights, first_k_ / packed);
+        for (int line = 0; line < depth * size_of(weight.b.dtype) / packed; line += 64)
+          __builtin_prefetch(ahead + line);
       }
       for (int row = 0; row < rows_; row += tiling_.panel_tokens)
         kernel_.multiply(weights_, &tokens_[std::size_t{1} * row * depth], depth, sum_at(side, row, col));
@@ -187,6 +243,9 @@ class Worker {
   std::size_t tile_size_;
   std::unique_ptr<double[]> sums_;
   std::unique_ptr<float[]> tokens_;
+  int group_shift_;  // for 4-bit weights. A whole row's scale is repeated for every 128.
+  std::size_t terms_size_;
+  std::unique_ptr<float[]> group_terms_;  // their scales, then their zero points
   alignas(64) float weights_[kPanelWeights * kPanelDepth];
   float spare_[kDotDepth], scales_[kDotDepth / kGroup];
   float amax_ = 0;

@@ -10,6 +10,16 @@ namespace gemm8::detail::cpu {
 constexpr int kPanelWeights = 6;  // weight rows in a `multiply`
 constexpr int kDotTokens = 4;     // most tokens in a `dot`
 
+constexpr int kScaledRows = 8 * kPanelWeights;  // 4-bit weight rows whose scales are widened together
+
+/// A slab of one row of 4-bit weights. A microkernel takes its elements, and the tokens', in the order of `interleave`.
+struct CodedRow {
+  const void* codes;
+  DType dtype;
+  int shift;                    // as in `GroupScales`, up to 7
+  const float *scales, *zeros;  // kScaledRows apart. Only uint4 has zeros.
+};
+
 struct Microkernel {
   const char* name;
   int panel_tokens;  // tokens in a `multiply`: two vectors
@@ -26,6 +36,12 @@ struct Microkernel {
   /// to = values / scale for a group, rounded to `dtype`.
   void (*narrow)(const float* values, float scale, DType dtype, void* to);
   void (*activate)(float (&values)[kGroup], const Nonlinearity& activation);
+
+  /// Puts values in the order in which vectors of words give up their nibbles.
+  void (*interleave)(float* values, int groups);
+  /// `widen` and `dot` for 4-bit weights.
+  void (*widen_codes)(const CodedRow& row, int groups, float* to);
+  void (*dot_codes)(const CodedRow& row, int groups, const float* tokens, int token_count, double* sums);
 };
 
 extern const Microkernel kPortable, kAvx2, kAvx512, kNeon;

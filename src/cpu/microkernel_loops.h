@@ -1,11 +1,12 @@
 // The microkernel's loops, over an instruction set `Isa` with:
 //   Vector, kLanes          a vector of floats
-//   Bytes                   a vector of bytes
+//   Bytes, Words            vectors of bytes and of 32-bit words
 //   load<Type>(from, pair)  widens 2 * kLanes elements, each divided by kUnit<Type>
 // Each includer's `Isa` is in an unnamed namespace, which keeps one set's code out of another's callers.
 #pragma once
 
 #include "core/activation.h"
+#include "cpu/four_bit_loops.h"
 #include "cpu/microkernel.h"
 
 namespace gemm8::detail::cpu {
@@ -145,7 +146,9 @@ struct Loops {
   }
 
   static constexpr Microkernel named(const char* name) {
-    return {name, kPair, widen, multiply, dot, amax, narrow, activate_group};
+    using Codes = FourBitLoops<Isa>;
+    return {name,         kPair,     widen, multiply, dot, amax, narrow, activate_group, Codes::interleave,
+            Codes::widen, Codes::dot};
   }
 };
 

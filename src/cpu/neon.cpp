@@ -9,6 +9,7 @@ namespace {
 struct Neon {
   using Vector = float32x4_t;
   using Halves = uint16x8_t;
+  using Words = std::uint32_t __attribute__((vector_size(16)));
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
   template <DType Type>

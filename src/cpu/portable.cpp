@@ -6,6 +6,7 @@ namespace {
 
 struct Portable {
   using Vector = float __attribute__((vector_size(16)));
+  using Words = std::uint32_t __attribute__((vector_size(16)));
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
   template <DType>

@@ -5,6 +5,7 @@ add_library(gemm8_portable_kernels OBJECT
   portable/direct.cu
   portable/product.cu
   quantize/both_ways.cu
+  quantize/four_bits.cu
   quantize/partials.cu
   quantize/rows.cu
   quantize/strips.cu

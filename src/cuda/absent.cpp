@@ -22,6 +22,9 @@ void launch(const Activating&, const Context&) { refuse_cuda(); }
 void launch(std::span<const Copy>, const Context&) { refuse_cuda(); }
 void launch(const Sorting&, const Context&) { refuse_cuda(); }
 void launch(const Mixing&, const Context&) { refuse_cuda(); }
+std::size_t scratch_bytes(const Packing&) { refuse_cuda(); }
+void launch(const Packing&, const Context&) { refuse_cuda(); }
+void restore(const Copy&, const Context&) { refuse_cuda(); }
 bool can_stream(const Mixture&, const DeviceInfo&) { return false; }
 bool gains_by_streaming(const Mixture&) { refuse_cuda(); }
 std::size_t scratch_bytes(const Mixture&) { refuse_cuda(); }

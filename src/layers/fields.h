@@ -60,8 +60,11 @@ struct Fields {
     options(limit, alpha, up_offset);
   }
   void one_weight(const WeightNames& names, auto& whole) const {
-    auto& [data, data_scale, bias] = whole;
+    auto& [data, data_scale, bias, groups] = whole;
     on_tensor(names.data, data), scale(names.scale, data_scale), optional_tensor(names.bias, bias);
+    if (!is_set(groups)) return;
+    auto& [scales, size, zeros] = *groups;
+    on_tensor(names.scale, scales), on_option(size), optional_tensor(names.scale, zeros);
   }
   void projection(const ProjectionNames& names, auto& first, auto& second) const {
     one_weight(names.first(second.has_value()), first);

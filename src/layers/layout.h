@@ -37,4 +37,17 @@ inline MutableView scale_layout(Device device, const Dims& shape, Scaling scalin
   return {nullptr, DType::fp32, device, grid, dense_strides(grid, grid.size() - (scaling == Scaling::group ? 1 : 0))};
 }
 
+/// The scales or zero points of a 4-bit weight of this shape, as the kernels read them best: N is contiguous, and each
+/// group's run starts on 16 bytes.
+inline MutableView group_layout(DType dtype, Device device, Dims shape, int group_size) {
+  const int last = shape.size() - 1;
+  if (last < 1) return dense_layout(dtype, device, shape);  // which is then refused
+  shape[last] = group_size > 0 ? (shape[last] + group_size - 1) / group_size : 1;
+  Dims stored = shape;
+  std::swap(stored[last], stored[last - 1]);
+  MutableView layout = padded_layout(dtype, device, stored, (stored[last] + 15) / 16 * 16);
+  static_cast<View&>(layout) = layout.transposed();
+  return layout;
+}
+
 }  // namespace gemm8::detail::layers

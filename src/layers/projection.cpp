@@ -24,8 +24,9 @@ void check_has_axes(const Dims& x) {
 /// Returns its rows.
 std::int64_t check_weight(const Arguments& arguments, const WeightNames& names, const Weight& weight, int rank) {
   const std::int64_t rows = rows_of(names.data, weight.data, rank);
-  arguments.check(names.data, weight.data);
+  arguments.check(names.data, weight.data, kWeightTypes);
   check_scale(arguments, names.scale, weight.scale, names.data, weight.data);
+  arguments.groups(names.data, weight.data, weight.groups, {});
   return rows;
 }
 
@@ -36,6 +37,12 @@ bool varies_along_k(const Weight& weight) {
 
 Scale transposed(const Scale& scale) {
   return scale.grid && scale.grid->shape.size() >= 2 ? Scale(scale.grid->transposed()) : scale;
+}
+
+std::optional<Groups> transposed(std::optional<Groups> groups) {
+  if (groups) groups->scales = groups->scales.transposed();
+  if (groups && groups->zeros) groups->zeros = groups->zeros->transposed();
+  return groups;
 }
 
 View half_of(View bias, int half) {
@@ -113,8 +120,10 @@ Matmul Projection::times(const Input& input) const {
                  .scale_a = input.scale,
                  .scale_b = transposed(first_.scale),
                  .bias = first_.bias,
-                 .activation = activation_};
-  if (second_) product.up = {second_->data.transposed(), transposed(second_->scale), second_->bias};
+                 .activation = activation_,
+                 .groups_b = transposed(first_.groups)};
+  if (second_)
+    product.up = {second_->data.transposed(), transposed(second_->scale), second_->bias, transposed(second_->groups)};
   if (first_.bias && bias_spans_pair()) {
     product.bias = half_of(*first_.bias, 0);
     product.up->bias = half_of(*first_.bias, 1);

@@ -56,12 +56,13 @@ class Builder {
       if (input.has_static_scale)
         refuse(input.scale_name, " is given, but nothing is quantised because ",
                scaling_ == InputScaling::none ? "input_scaling is None" : text(projection.name(), " is not 8-bit"),
-               ". Leave it unset.");
+               ". Leave it unset",
+               is_four_bit(projection.weight().dtype) ? ", or use an input_scaling of 'tensor'." : ".");
       if (is_set(norm))
         add_cast(Normalize{{.x = input.data, .out = chain_.operand(input.data.dtype, input.data.shape)}}, norm, input);
       return;
     }
-    const DType dtype = is_fp8(projection.weight().dtype) ? DType::e4m3 : DType::int8;
+    const DType dtype = projection.weight().dtype == DType::int8 ? DType::int8 : DType::e4m3;
     Quantize quantization{
         .x = input.data, .out = chain_.operand(dtype, input.data.shape), .scaling = scaling_for(projection)};
     if (input.has_static_scale) {
@@ -100,7 +101,7 @@ class Builder {
         sort ? Dims{element_count(sort->slots.shape), up.width()} : with_last_size(input.data.shape, up.width());
     const DType down_type = down.weight().dtype;
     // A tile knows a static or a group scale, but not a row's, and a product cannot write int8. Those take a pass.
-    if (quantizes_input_of(down) && is_fp8(down_type) &&
+    if (quantizes_input_of(down) && down_type != DType::int8 &&
         (hidden.has_static_scale || scaling_for(down) == Scaling::group)) {
       product.out = chain_.operand(DType::e4m3, shape);
       if (hidden.has_static_scale) {
@@ -172,7 +173,12 @@ class Builder {
   }
 
   bool quantizes_input_of(const Projection& projection) const {
-    return is_quantized(projection.weight().dtype) && scaling_ != InputScaling::none;
+    const DType weight = projection.weight().dtype;
+    if (!is_four_bit(weight)) return is_quantized(weight) && scaling_ != InputScaling::none;
+    if (scaling_ == InputScaling::group || scaling_ == InputScaling::block)
+      refuse("input_scaling has groups or blocks, but ", projection.name(), " is ", weight,
+             ". Use 'row' or 'tensor' for FP8 inputs, or 'auto' to leave them in 16 bits.");
+    return scaling_ == InputScaling::row || scaling_ == InputScaling::tensor;
   }
 
   Scaling scaling_for(const Projection& projection) const {

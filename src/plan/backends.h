@@ -20,6 +20,9 @@ void launch(const Activating& pass, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
 void launch(const Sorting& sorting, const Context& context);
 void launch(const Mixing& mixing, const Context& context);
+void launch(const Packing& packing, const Context& context);
+/// A copy from 4 bits.
+void restore(const Copy& copy, const Context& context);
 }  // namespace cpu
 
 namespace cuda {
@@ -35,6 +38,9 @@ void launch(const Activating& pass, const Context& context);
 void launch(std::span<const Copy> copies, const Context& context);
 void launch(const Sorting& sorting, const Context& context);
 void launch(const Mixing& mixing, const Context& context);
+std::size_t scratch_bytes(const Packing& packing);
+void launch(const Packing& packing, const Context& context);
+void restore(const Copy& copy, const Context& context);
 
 /// For a few tokens, two launches can stand for all of a mixture's steps, if none of those repacks an input.
 bool can_stream(const Mixture& mixture, const DeviceInfo& device);

@@ -29,6 +29,7 @@ GEMM8_API void restrict_kernels(const std::string& prefix);
 GEMM8_API void validate(const Matmul& product);
 GEMM8_API void validate(const Quantize& quantization);
 GEMM8_API void validate(const QuantizeBothWays& quantization);
+GEMM8_API void validate(const QuantizeWeight& quantization);
 GEMM8_API void validate(const Dequantize& dequantization);
 GEMM8_API void validate(const SortByExpert& sort);
 GEMM8_API void validate(const SumExperts& sum);

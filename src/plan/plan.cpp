@@ -80,6 +80,7 @@ void validate(const Normalize& normalization) { describe(normalization); }
 void validate(const Matmul& product) { describe(product); }
 void validate(const Quantize& quantization) { describe(quantization); }
 void validate(const QuantizeBothWays& quantization) { describe(quantization); }
+void validate(const QuantizeWeight& quantization) { describe(quantization); }
 void validate(const Dequantize& dequantization) { describe(dequantization); }
 void validate(const SortByExpert& sort) { describe(sort); }
 void validate(const SumExperts& sum) { describe(sum); }
@@ -93,6 +94,7 @@ Plan plan(const Matmul& product) {
 }
 Plan plan(const Quantize& quantization) { return detail::remembered_plan(detail::describe(quantization)); }
 Plan plan(const QuantizeBothWays& quantization) { return detail::remembered_plan(detail::describe(quantization)); }
+Plan plan(const QuantizeWeight& quantization) { return detail::remembered_plan(detail::describe(quantization)); }
 Plan plan(const Dequantize& dequantization) { return detail::remembered_plan(detail::describe(dequantization)); }
 Plan plan(const SortByExpert& sort) { return detail::remembered_plan(detail::describe(sort)); }
 Plan plan(const SumExperts& sum) { return detail::remembered_plan(detail::describe(sum)); }
@@ -111,6 +113,9 @@ void Plan::run(const Quantize& quantization, Workspace workspace, Stream stream)
   detail::run_plan(*state_, quantization, workspace, stream);
 }
 void Plan::run(const QuantizeBothWays& quantization, Workspace workspace, Stream stream) const {
+  detail::run_plan(*state_, quantization, workspace, stream);
+}
+void Plan::run(const QuantizeWeight& quantization, Workspace workspace, Stream stream) const {
   detail::run_plan(*state_, quantization, workspace, stream);
 }
 void Plan::run(const Dequantize& dequantization, Workspace workspace, Stream stream) const {

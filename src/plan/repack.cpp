@@ -19,7 +19,7 @@ std::size_t checked_size(std::size_t count, std::size_t each) {
 
 /// Null if kernels that read aligned pieces along K can read the operand.
 const char* why_unreadable(const Matrix& operand, int rows, int k, const Layouts& read) {
-  if (read.row_alignment == 0) return nullptr;
+  if (read.row_alignment == 0 || is_four_bit(operand.dtype)) return nullptr;  // 4 bits have only one layout
   const auto misaligned = [&](std::int64_t stride) {
     return stride % operand.format().elements_in(read.row_alignment);
   };

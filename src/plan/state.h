@@ -52,7 +52,7 @@ struct PlanState {
 
   const DeviceInfo& device;
   std::variant<Planned<Problem>, Planned<Cast>, Planned<Copy>, Planned<TwoWayCast>, Planned<Sorting>, Planned<Mixing>,
-               Planned<Activating>, PlannedSequence>
+               Planned<Activating>, Planned<Packing>, PlannedSequence>
       planned;
   std::size_t workspace_bytes;
 };

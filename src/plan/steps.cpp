@@ -61,6 +61,9 @@ std::string action_of(const Cast& cast) {
 
 std::string summary_of(const TwoWayCast& cast) { return summary_of(cast.by_rows, "quantize both ways"); }
 std::string summary_of(const Activating& pass) { return pass.gradient.present ? "activate backward\n" : "activate\n"; }
+std::string summary_of(const Packing& packing) {
+  return text("quantize ", packing.x.dtype, " -> ", packing.out.dtype, packing.searches ? ", with a search" : "", '\n');
+}
 std::string summary_of(const Sorting& sorting) {
   return text("sort ", sorting.m, " tokens among ", sorting.experts, " experts\n");
 }
@@ -101,7 +104,8 @@ std::string CopySteps::explain() const { return lines_of(repacks_) + "dequantize
 void CopySteps::run(Copy copy, const Context& context) const {
   if (has_no_rows(copy) || copy.k == 0) return;
   run_repacks(repacks_, copy, context);
-  launch(std::span(&copy, 1), context);
+  if (!is_four_bit(copy.from.dtype)) return launch(std::span(&copy, 1), context);
+  copy.device.is_cuda() ? cuda::restore(copy, context) : cpu::restore(copy, context);
 }
 
 CastSteps::CastSteps(Cast cast, const DeviceInfo& device, WorkspaceLayout& workspace) {
@@ -157,6 +161,7 @@ void PlainSteps<Operation>::run(const Operation& operation, const Context& conte
 
 template class PlainSteps<TwoWayCast>;
 template class PlainSteps<Activating>;
+template class PlainSteps<Packing>;
 template class PlainSteps<Sorting>;
 template class PlainSteps<Mixing>;
 

@@ -56,6 +56,10 @@ bool ignores_tables() {
   return value && *value && std::string_view(value) != "0";
 }
 
+std::string groups_word(const GroupScales& groups) {
+  return groups.shift == GroupScales::kWholeRow ? "row" : text("group", 1 << groups.shift);
+}
+
 Case for_whole_range(Case key) {
   key.m = token_range(key.m).second;
   return key;
@@ -80,7 +84,8 @@ std::optional<Case> case_of(const Problem& repacked) {
   return Case{.a = name_of(repacked.a.dtype),
               .b = name_of(repacked.weights[0].b.dtype),
               .out = name_of(repacked.out.dtype),
-              .scales = !repacked.scales_vary_along_k()             ? "row"
+              .scales = repacked.has_four_bits()                    ? groups_word(repacked.groups[0])
+                        : !repacked.scales_vary_along_k()           ? "row"
                         : repacked.weights[0].scale.varies_by_row() ? "group"
                                                                     : "block",
               .accumulate = kModes[static_cast<int>(repacked.accumulate)],

@@ -20,7 +20,8 @@ constexpr bool count_from_zero(std::initializer_list<Enum> enumerators) {
 }
 
 static_assert(count_from_zero({DType::e4m3, DType::e5m2, DType::int8, DType::bf16, DType::fp16, DType::fp32,
-                               DType::int32, DType::int64}));
+                               DType::int32, DType::int64, DType::int4, DType::uint4, DType::e2m1, DType::e8m0,
+                               DType::uint8}));
 static_assert(count_from_zero({Accumulate::precise, Accumulate::exact, Accumulate::fast}));
 static_assert(count_from_zero({Activation::none, Activation::relu, Activation::gelu, Activation::gelu_tanh,
                                Activation::silu, Activation::swiglu, Activation::geglu, Activation::quick_gelu,

@@ -162,7 +162,8 @@ class CublasLtKernel final : public Kernel {
       return matrix.col_stride == 1 && aligned(matrix.data) && (rows == 1 || matrix.row_stride >= cols) &&
              matrix.row_stride * size % 16 == 0 && matrix.batch_strides[0] * size % 16 == 0;
     };
-    if (!is_fp8(problem.a.dtype) || (problem.a.dtype == DType::e5m2 && weight.b.dtype == DType::e5m2))
+    if (!is_fp8(problem.a.dtype) || !is_fp8(weight.b.dtype) ||
+        (problem.a.dtype == DType::e5m2 && weight.b.dtype == DType::e5m2))
       return "takes two FP8 operands, at most one of them e5m2";
     if (is_fp8(problem.out.dtype) || problem.activation.curve != Curve::identity || problem.addend.present ||
         problem.amax.present || problem.out_scale.present || problem.out_scale.value != 1)

@@ -1,6 +1,8 @@
 // The product for any GPU from Ampere on, and any types. Operands are widened to 16 bits on their way into shared
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
+// 4-bit weights are widened without their scales, which multiply each group's sum in fp32.
 #include "core/column_terms.h"
+#include "core/four_bits.h"
 #include "cuda/amax.cuh"
 #include "cuda/experts/work_list.h"
 #include "cuda/odd_runs.cuh"
@@ -111,6 +113,41 @@ __device__ __forceinline__ void load_slab(Slab& slab, DType stored, RowStart row
         stored, [&](auto type) { load_slab<decltype(type)::value, Widened>(slab, row_start, 1, first_k, count_k); });
 }
 
+/// Widens the slab of the tile's 4-bit weights from `first_k` on, and notes each half chunk's scale. Two threads share
+/// a row. Past K, the scales are zeros.
+template <DType Widened>
+__device__ __forceinline__ void load_codes(Slab& slab, float (&scales)[kGroup / kHalfChunk][kTile], const Tile& tile,
+                                           int first_k) {
+  const Problem& problem = tile.problem;
+  const int own = threadIdx.x / 2, row = tile.weight_row(own);
+  const Matrix& codes = tile.projection(own).b;
+  const GroupScales& groups = problem.groups[own >= tile.width];
+#pragma unroll 1
+  for (int chunk = threadIdx.x % 2; chunk < kGroup / kChunkCodes; chunk += 2) {
+    const int left = problem.k - first_k - chunk * kChunkCodes;
+    std::uint32_t words[4]{};
+    float zero = 0;
+    if (left > 0) {
+      const int k = first_k + chunk * kChunkCodes;
+      const auto loaded = *reinterpret_cast<const uint4*>(codes.address(problem.batch, tile.batch, row, k / 2));
+      words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
+      zero = group_zero(groups, problem.batch, tile.batch, row, k >> groups.shift);
+    }
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half)
+      scales[2 * chunk + half][own] =
+          left <= half * kHalfChunk ? 0
+                                    : group_scale(groups, problem.batch, tile.batch, row,
+                                                  (first_k + chunk * kChunkCodes + half * kHalfChunk) >> groups.shift);
+#pragma unroll
+    for (int pair = 0; pair < kChunkCodes / 2; ++pair) {
+      const std::uint32_t nibbles = words[pair % 4] >> pair / 4 * 4;
+      slab[own][chunk * kChunkCodes / 2 + pair] = encode_pair<Widened>(
+          code_value(codes.dtype, nibbles & 15, zero), code_value(codes.dtype, nibbles >> 16 & 15, zero));
+    }
+  }
+}
+
 /// Where this thread's sums[i][j][part] lies in the tile.
 __device__ int row_of(int i, int part) { return threadIdx.x / 64 * 32 + 16 * i + threadIdx.x % 32 / 4 + part / 2 * 8; }
 __device__ int col_of(int j, int part) { return threadIdx.x / 32 % 2 * 32 + 8 * j + threadIdx.x % 4 * 2 + part % 2; }
@@ -119,6 +156,20 @@ template <class Body>
 __device__ __forceinline__ void for_each_sum(Body&& body) {
 #pragma unroll
   for (int index = 0; index < 32; ++index) body(index / 16, index / 4 % 4, index % 4);
+}
+
+/// Adds 16 of K to the sums.
+template <DType Widened>
+__device__ __forceinline__ void multiply_step(float (&sums)[2][4][4], const Slab& tokens, const Slab& weights,
+                                              int step) {
+  const int first_weight = threadIdx.x / 32 % 2 * 32 + threadIdx.x % 32 / 4, k = 8 * step + threadIdx.x % 4;
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    const std::uint32_t *top = tokens[row_of(index / 4, 0)], *bottom = tokens[row_of(index / 4, 2)];
+    const std::uint32_t* weight = weights[first_weight + index % 4 * 8];
+    ptx::mma<Widened>(sums[index / 4][index % 4], {top[k], bottom[k], top[k + 4], bottom[k + 4]},
+                      {weight[k], weight[k + 4]});
+  }
 }
 
 template <DType Widened>
@@ -132,18 +183,8 @@ __device__ __forceinline__ void multiply(float (&sums)[2][4][4], const Slab& tok
         sums[i][j][part] = x.w * w.w + (x.z * w.z + (x.y * w.y + (x.x * w.x + sums[i][j][part])));
       });
   } else {
-    const int first_weight = threadIdx.x / 32 % 2 * 32 + threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int step = 0; step < kSlabWords / 8; ++step) {
-      const int k = 8 * step + threadIdx.x % 4;
-#pragma unroll
-      for (int index = 0; index < 8; ++index) {
-        const std::uint32_t *top = tokens[row_of(index / 4, 0)], *bottom = tokens[row_of(index / 4, 2)];
-        const std::uint32_t* weight = weights[first_weight + index % 4 * 8];
-        ptx::mma<Widened>(sums[index / 4][index % 4], {top[k], bottom[k], top[k + 4], bottom[k + 4]},
-                          {weight[k], weight[k + 4]});
-      }
-    }
+    for (int step = 0; step < kSlabWords / 8; ++step) multiply_step<Widened>(sums, tokens, weights, step);
   }
 }
 
@@ -226,7 +267,38 @@ __device__ __forceinline__ void sum_tile(const Tile& tile, Slab& tokens) {
   __syncthreads();
 }
 
-template <DType Widened, class Total>
+/// The same for 4-bit weights.
+template <DType Widened>
+__device__ __forceinline__ void sum_four_bit_tile(const Tile& tile, Slab& tokens) {
+  constexpr int kSteps = kGroup / kHalfChunk;
+  __shared__ alignas(16) Slab weights;
+  __shared__ const char* row_starts[kTile];
+  __shared__ float scales[kSteps][kTile];
+  const Problem& problem = tile.problem;
+  if (threadIdx.x < kTile)
+    row_starts[threadIdx.x] = problem.a.address(problem.batch, tile.batch, tile.token(threadIdx.x));
+  __syncthreads();
+
+  const int group_steps = (1 << min(problem.groups[0].shift, kGroupShift)) / kHalfChunk;
+  float total[2][4][4]{};
+  for (int left = problem.k; left > 0; left -= kGroup) {
+    load_slab<Widened>(tokens, problem.a.dtype, [&](int i) { return row_starts[i]; }, 1, problem.k - left, left);
+    load_codes<Widened>(weights, scales, tile, problem.k - left);
+    __syncthreads();
+    for (int first = 0; first < kSteps; first += group_steps) {
+      float sums[2][4][4]{};
+      for (int step = first; step < first + group_steps; ++step) multiply_step<Widened>(sums, tokens, weights, step);
+      for_each_sum(
+          [&](int i, int j, int part) { total[i][j][part] += sums[i][j][part] * scales[first][col_of(j, part)]; });
+    }
+    __syncthreads();
+  }
+  for_each_sum(
+      [&](int i, int j, int part) { tokens[row_of(i, part)][col_of(j, part)] = __float_as_uint(total[i][j][part]); });
+  __syncthreads();
+}
+
+template <DType Widened, class Total, bool FourBits = false>
 __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   __shared__ alignas(16) Slab sums;
@@ -243,7 +315,10 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ J
     if (threadIdx.x < kTile) row_maxima[threadIdx.x] = 0;
     for (int part = 0, count = 0; part < parts; ++part) {
       const Tile tile(job, index, part);
-      sum_tile<Widened, Total>(tile, sums);
+      if constexpr (FourBits)
+        sum_four_bit_tile<Widened>(tile, sums);
+      else
+        sum_tile<Widened, Total>(tile, sums);
       finish_tile(tile, destination, sums, [&](Run& values, int row, int col) {
         if (!by_groups)
           return destination.store(values, tile.row + row, tile.col + col, tile.cols - col, destination.inverse_scale);
@@ -281,7 +356,10 @@ class PortableKernel final : public Kernel {
 
   void launch(const Problem& problem, const Config&, const Context& context) const override {
     const DType type = problem.a.dtype;
-    const auto function = type == DType::fp32                                     ? product<DType::fp32, float>
+    const auto for_four_bits =
+        type == DType::bf16 ? product<DType::bf16, float, true> : product<DType::fp16, float, true>;
+    const auto function = problem.has_four_bits()                                 ? for_four_bits
+                          : type == DType::fp32                                   ? product<DType::fp32, float>
                           : type == DType::bf16                                   ? product<DType::bf16, float>
                           : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
                                                                                   : product<DType::fp16, float>;
