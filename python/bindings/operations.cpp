@@ -143,10 +143,10 @@ nb::object rms_norm_quantize(Call& call, Arguments<kRmsNormQuantize> in) {
   return run_dynamic(call, quantization, DType::e4m3);
 }
 
-constexpr char kQuantizeWeight[] = "Tensor x, str format, int group_size, bool search_clipping";
+constexpr char kQuantize4Bit[] = "Tensor x, str format, int group_size, bool search_clipping";
 
 /// Returns the codes and their scales, and then uint4's zero points or NVFP4's factor.
-nb::object quantize_weight(Call& call, Arguments<kQuantizeWeight> in) {
+nb::object quantize_4bit(Call& call, Arguments<kQuantize4Bit> in) {
   QuantizeWeight quantization{.x = call.input(in["x"]),
                               .group_size = parse_count(in["group_size"]),
                               .search_clipping = parse_flag(in["search_clipping"])};
@@ -191,7 +191,7 @@ void define_operations(nb::module_& module) {
   define(module, "grouped_candidates", with_grouped_product<ask<candidates>>);
   define(module, "quantize", quantize);
   define(module, "rms_norm_quantize", rms_norm_quantize);
-  define(module, "quantize_weight", quantize_weight, "quantize");
+  define(module, "quantize_4bit", quantize_4bit, "quantize");
   define(module, "dequantize", dequantize);
 }
 

@@ -17,7 +17,8 @@ from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.layers import linear, mlp
 from gemm8._ops.matmul import explain, scaled_mm
 from gemm8._ops.norms import LayerNorm, RmsNorm
-from gemm8._ops.quantize import Quantized, dequantize, quantize, rms_norm_quantize
+from gemm8._ops.quantize import dequantize, quantize, rms_norm_quantize
+from gemm8._ops.quantized import Quantized, Quantized4
 from gemm8._ops.settings import configure
 from gemm8._tuning import autotune
 
@@ -26,6 +27,7 @@ __all__ = [
     "Gemm8Config",
     "LayerNorm",
     "Quantized",
+    "Quantized4",
     "RmsNorm",
     "__version__",
     "autotune",

@@ -38,8 +38,19 @@ Type is(const same_as<Type> auto& field) {
 }
 
 inline UpProjection fields(const UpProjection& from) {
-  const auto& [b, scale_b, bias] = from;
-  return {.b = is<View>(b), .scale_b = is<Scale>(scale_b), .bias = is<optional<View>>(bias)};
+  const auto& [b, scale_b, bias, groups_b] = from;
+  return {.b = is<View>(b), .scale_b = is<Scale>(scale_b), .bias = is<optional<View>>(bias), .groups_b = is<optional<Groups>>(groups_b)};
+}
+
+inline Groups fields(const Groups& from) {
+  const auto& [scales, size, zeros] = from;
+  return {.scales = is<View>(scales), .size = is<int>(size), .zeros = is<optional<View>>(zeros)};
+}
+
+inline QuantizeWeight fields(const QuantizeWeight& from) {
+  const auto& [x, out, scales, group_size, zeros, scale, search_clipping] = from;
+  return {.x = is<View>(x), .out = is<MutableView>(out), .scales = is<MutableView>(scales), .group_size = is<int>(group_size),
+          .zeros = is<optional<MutableView>>(zeros), .scale = is<optional<MutableView>>(scale), .search_clipping = is<bool>(search_clipping)};
 }
 
 inline GateClamp fields(const GateClamp& from) {
@@ -50,7 +61,7 @@ inline GateClamp fields(const GateClamp& from) {
 inline Matmul fields(const Matmul& from) {
   const auto& [a, b, scale_a, scale_b, bias, out, activation, up, addend, out_scale, amax, out_group_scales, accumulate,
                constant_b, backend, out_before_bias, round_before_bias, overlap, prefetch, offsets, batch_invariant,
-               max_sms, clamp, chained] = from;
+               max_sms, clamp, chained, counts, expected_count, k_offsets, rows, experts, groups_b] = from;
   return {.a = is<View>(a),
           .b = is<View>(b),
           .scale_a = is<Scale>(scale_a),
@@ -74,7 +85,8 @@ inline Matmul fields(const Matmul& from) {
           .batch_invariant = is<bool>(batch_invariant),
           .max_sms = is<int>(max_sms),
           .clamp = is<GateClamp>(clamp),
-          .chained = is<bool>(chained)};
+          .chained = is<bool>(chained), .counts = is<optional<View>>(counts), .expected_count = is<int>(expected_count),
+.k_offsets = is<optional<View>>(k_offsets), .rows = is<optional<View>>(rows), .experts = is<optional<View>>(experts), .groups_b = is<optional<Groups>>(groups_b)};
 }
 
 inline RmsNorm fields(const RmsNorm& from) {
@@ -151,19 +163,19 @@ inline Activate fields(const Activate& from) {
 }
 
 inline Dequantize fields(const Dequantize& from) {
-  const auto& [data, scale, out] = from;
-  return {.data = is<View>(data), .scale = is<Scale>(scale), .out = is<MutableView>(out)};
+  const auto& [data, scale, out, groups] = from;
+  return {.data = is<View>(data), .scale = is<Scale>(scale), .out = is<MutableView>(out), .groups = is<optional<Groups>>(groups)};
 }
 
 inline SortByExpert fields(const SortByExpert& from) {
-  const auto& [x, expert_ids, sorted, offsets, slots, scale, sorted_scale] = from;
+  const auto& [x, expert_ids, sorted, offsets, slots, scale, sorted_scale, tokens] = from;
   return {.x = is<View>(x),
           .expert_ids = is<View>(expert_ids),
           .sorted = is<MutableView>(sorted),
           .offsets = is<MutableView>(offsets),
           .slots = is<MutableView>(slots),
           .scale = is<optional<View>>(scale),
-          .sorted_scale = is<optional<MutableView>>(sorted_scale)};
+          .sorted_scale = is<optional<MutableView>>(sorted_scale), .tokens = is<optional<MutableView>>(tokens)};
 }
 
 inline SumExperts fields(const SumExperts& from) {
@@ -176,8 +188,8 @@ inline SumExperts fields(const SumExperts& from) {
 }
 
 inline Weight fields(const Weight& from) {
-  const auto& [data, scale, bias] = from;
-  return {.data = is<View>(data), .scale = is<Scale>(scale), .bias = is<optional<View>>(bias)};
+  const auto& [data, scale, bias, groups] = from;
+  return {.data = is<View>(data), .scale = is<Scale>(scale), .bias = is<optional<View>>(bias), .groups = is<optional<Groups>>(groups)};
 }
 
 inline Linear fields(const Linear& from) {
@@ -260,7 +272,7 @@ constexpr bool kPlanned = ((function<Plan(const Operation&)>(&plan) &&
                             requires(const Plan planned, Operation operation) { planned.run(operation); }) &&
                            ...);
 
-static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, Dequantize, SortByExpert, SumExperts, Activate>);
+static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, QuantizeWeight, Dequantize, SortByExpert, SumExperts, Activate>);
 
 template <class... Layer>
 constexpr bool kLayers =

@@ -177,7 +177,7 @@ def _empty_moe(call: SimpleNamespace) -> Any:
 
 _GROUPED_MM = Operator("grouped_mm", _core.grouped_mm, "Tensor", _empty_product, without=("out", "experts"))
 _GROUPED_MM_OUT = Operator("grouped_mm_out", _core.grouped_mm, "()", lambda _: None, without=("experts",))
-_ROUTED_MM = Operator("routed_mm", _core.grouped_mm, "()", lambda _: None)
+_ROUTED_MM = Operator("routed_mm", _core.grouped_mm, "()", lambda _: None, without=("4bit",))
 _BACKWARD = gradients.of_moe(grouped_mm)
 _MOE = Differentiable("moe", _core.moe, _empty_moe, _BACKWARD, without=("up_bias", "second_bias", "down_bias"))
 _MOE_WITH_BIASES = Differentiable("moe_with_biases", _core.moe, _empty_moe, _BACKWARD)

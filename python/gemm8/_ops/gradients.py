@@ -13,25 +13,28 @@ from torch import Tensor
 from gemm8._ops.activate import activate_backward
 from gemm8._ops.differentiable import Arguments, Backward
 from gemm8._ops.operands import Scale
-from gemm8._ops.quantize import Quantized, dequantize
+from gemm8._ops.quantize import dequantize
+from gemm8._ops.quantized import GroupScales, as_quantized
 from gemm8._ops.routing import route, row_weights, sum_rows, weights_by_expert
 
 _Gradients = dict[str, Tensor]
 
 
-def real(data: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+def real(data: Tensor, scale: Scale | GroupScales, dtype: torch.dtype) -> Tensor:
     """The values that an operand stands for."""
     if data.dtype.itemsize > 1:
         if scale is not None:  # Only `dequantize` knows every grid of scales, and it takes 8 bits.
             data = data * real(data.new_ones((), dtype=torch.int8).expand(data.shape), scale, torch.float32)
         return data.to(dtype)
-    if not isinstance(scale, Tensor):
+    if not isinstance(scale, (Tensor, GroupScales)):
         scale = data.new_full((1,), 1 if scale is None else scale, dtype=torch.float32)
-    return dequantize(Quantized(data, scale), dtype)
+    return dequantize(as_quantized(data, scale), dtype)
 
 
-def real_transpose(data: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def real_transpose(data: Tensor, scale: Tensor | GroupScales | None, dtype: torch.dtype) -> Tensor:
     """[E, N, K] with N contiguous, as a grouped product that sums along N reads it."""
+    if isinstance(scale, GroupScales):
+        return dequantize(as_quantized(data, scale).mT, dtype).mT
     return real(data.mT, scale if scale is None or scale.dim() < 2 else scale.mT, dtype).mT
 
 

@@ -44,7 +44,7 @@ def linear(
             16- or 32-bit weight makes a plain product.
         bias: [N]. For a pair of weights, a pair of [H] or one [2H].
         input_scaling: How `x` is quantised. "auto" is "group" for group or block weights and "row" otherwise. None
-            leaves `x` in 16 bits.
+            leaves `x` in 16 bits. So does "auto" for a 4-bit weight, where "row" and "tensor" quantise it to e4m3.
         input_scale: A static scale to quantise `x` with, or the scale of an `x` that has 8 bits.
         activation: A name, or a `clamped_swiglu(...)`. Those with "glu" in their name are gated. "geglu" has the tanh
             form.

@@ -47,7 +47,8 @@ def scaled_mm(
 
     Args:
         a: [..., M, K]. Batch axes broadcast as in `torch.matmul`.
-        b: [..., K, N]. Under a gated activation, the gate's columns come first, and the result is N / 2 wide.
+        b: [..., K, N]. It may have 4 bits, if `a` is bfloat16, float16 or e4m3. Under a gated activation, the gate's
+            columns come first, and the result is N / 2 wide.
         scale_a: A number, or a grid over `a`. Along each matrix axis it has one entry, one for every 128 elements or,
             except along K, one for every element.
         scale_b: The same for `b`.
@@ -157,5 +158,5 @@ _SCALED_MM_OUT = Operator("scaled_mm_out", _core.scaled_mm, "()", lambda _: None
 _MASKED_MM = Operator("masked_mm", _core.scaled_mm, "Tensor", _empty_product, without=("out", "k_offsets"))
 _MASKED_MM_OUT = Operator("masked_mm_out", _core.scaled_mm, "()", lambda _: None, without=("k_offsets",))
 _SEGMENT_SUMS = Operator(
-    "segment_sums", _core.scaled_mm, "Tensor", _empty_product, without=(*_WRITTEN, "counts", "expected_count")
+    "segment_sums", _core.scaled_mm, "Tensor", _empty_product, without=(*_WRITTEN, "counts", "expected_count", "4bit")
 )

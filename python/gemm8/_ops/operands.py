@@ -1,13 +1,13 @@
 """What products and layers have in common: their operands, activations and output type."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from gemm8._error import Error
 from gemm8._ops.activations import ActivationName, ClampedSwiglu
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized, Quantized4
 
 Operand = Tensor | Quantized
 Scale = Tensor | float | None
@@ -19,13 +19,15 @@ SIZE_LIMIT = 2**31  # Every dimension is below it.
 _WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def unpack(
-    function: str, name: str, operand: Operand, scale_name: str = "", scale: Scale = None
-) -> tuple[Tensor, Scale]:
-    """An operand's data, and the scale that it holds or that was passed beside it."""
+def unpack(function: str, name: str, operand: Operand, scale_name: str = "", scale: Any = None) -> tuple[Tensor, Any]:
+    """An operand's data, and the scale that it holds or that was passed beside it: `GroupScales` for 4 bits."""
     if isinstance(operand, Quantized):
         if scale is not None:
             raise Error(f"gemm8.{function}: {name} is a Quantized, which has its own scale. Leave {scale_name} unset.")
+        if isinstance(operand, Quantized4):
+            if name in ("a", "x"):
+                raise Error(f"gemm8.{function}: {name} is {operand.format}, but only a weight can have 4 bits. Use 8 or 16.")
+            return operand.data, operand._groups()
         scale, operand = operand.scale, operand.data
     if not isinstance(operand, Tensor):
         raise Error(

@@ -12,10 +12,12 @@ from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_di
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
 
 from gemm8 import _core
 from gemm8._core import Route
 from gemm8._error import Error
+from gemm8._ops.quantized import GroupScales
 
 Function = Callable[[Route, tuple[Any, ...]], Any]
 
@@ -26,6 +28,8 @@ _DIRECT = Route.direct
 _SCALE = "Scale"
 # A parameter of the function that this operator always leaves None, and that its schema lacks.
 _UNSET = "Unset"
+# A weight's scale that may be `GroupScales`. It becomes the two of `_SCALE`, for the factor, and four for the rest.
+_GROUPS = "Groups"
 
 
 def parameters_of(function: Function) -> dict[str, str]:
@@ -40,7 +44,8 @@ class Operator:
     leave those off the end. `fake` makes empty results from the arguments, which it gets as attributes.
 
     Exported programs hold the schema, so it never changes. A function's new parameter goes at the end of its list, in
-    the `without` of the operators that it had, and in a new operator.
+    the `without` of the operators that it had, and in a new operator. So 4-bit weights go to a twin,
+    `<name>_4bit`, which an operator has if its function takes them and `without` does not hold "4bit".
     """
 
     def __init__(
@@ -50,11 +55,17 @@ class Operator:
         returns: str,
         fake: Callable[[SimpleNamespace], Any],
         without: Collection[str] = (),
+        *,
+        is_twin: bool = False,
     ) -> None:
         self._function = function
         self._function_name = function.__name__.removeprefix("module_")  # as errors give it
         self._fake = fake
-        parameters = [(_UNSET if each in without else kind, each) for each, kind in parameters_of(function).items()]
+        listed = parameters_of(function)
+        has_twin = not is_twin and "4bit" not in without and any(kind.endswith("+") for kind in listed.values())
+        self._twin = Operator(f"{name}_4bit", function, returns, fake, without, is_twin=True) if has_twin else None
+        kinds = {each: _GROUPS if is_twin and "+" in kind else kind.rstrip("+") for each, kind in listed.items()}
+        parameters = [(_UNSET if each in without else kind, each) for each, kind in kinds.items()]
         while parameters[-1][0] == _UNSET:
             parameters.pop()
         self._parameters = tuple(parameters)
@@ -81,6 +92,8 @@ class Operator:
         return self._dispatch(arguments)
 
     def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
+        if self._twin is not None and any(isinstance(value, GroupScales) for value in arguments):
+            return self._twin._dispatch(arguments)
         flat: list[Any] = []
         written = []
         for (kind, name), value in zip(self._parameters, arguments, strict=False):
@@ -88,8 +101,15 @@ class Operator:
                 self._check_wrapper(name, value)
                 if "!" in kind:
                     written.append(value)
-            if kind == _SCALE:
+            if kind == _GROUPS and isinstance(value, GroupScales):
+                for tensor in (value.scales, value.factor):
+                    if tensor is not None:
+                        self._check_wrapper(name, tensor)
+                sizes = [value.group_size, value.k, int(value.transposed)]
+                flat += [value.factor, None, value.scales, value.zeros, value.format, sizes]
+            elif kind in (_SCALE, _GROUPS):
                 flat += [value, None] if isinstance(value, Tensor) else [None, value]
+                flat += [None] * 4 if kind == _GROUPS else []
             elif kind != _UNSET:
                 flat.append(value)
         result = self._overload(*flat)
@@ -115,7 +135,7 @@ class Operator:
 
     def _trace(self, *flat: Any) -> Any:
         arguments = self._join_scales(flat)
-        layouts = tuple(_layout(value) if isinstance(value, Tensor) else value for value in arguments)
+        layouts = tree_map_only(Tensor, _layout, arguments)
         # A size that depends on data has no example. The operator still validates when it runs.
         if not any(isinstance(layout, _Layout) and None in layout.shape + layout.strides for layout in layouts):
             self._function(Route.traced, layouts)
@@ -149,8 +169,10 @@ def _schema(parameters: tuple[tuple[str, str], ...]) -> str:
     aliases = iter(ascii_lowercase)  # A schema gives a letter to each tensor that is written.
     words = []
     for kind, name in parameters:
-        if kind == _SCALE:
+        if kind in (_SCALE, _GROUPS):
             words.append(f"Tensor? {name}, float? {name}_value")
+            if kind == _GROUPS:
+                words.append(f"Tensor? {name}_groups, Tensor? {name}_zeros, str? {name}_format, int[]? {name}_sizes")
         elif "!" in kind:
             words.append(f"{kind.replace('!', f'({next(aliases)}!)')} {name}")
         elif kind != _UNSET:
@@ -160,12 +182,14 @@ def _schema(parameters: tuple[tuple[str, str], ...]) -> str:
 
 def _scale_joiner(parameters: tuple[tuple[str, str], ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """A function from the arguments of a schema to those of the binding."""
-    sources, numbers, index = [], [], 0
+    sources, numbers, groups, index = [], [], [], 0
     for place, (kind, _) in enumerate(parameters):
         sources.append(-1 if kind == _UNSET else index)
-        if kind == _SCALE:
+        if kind in (_SCALE, _GROUPS):
             numbers.append((place, index + 1))
-        index += {_UNSET: 0, _SCALE: 2}.get(kind, 1)
+        if kind == _GROUPS:
+            groups.append((place, index + 2))
+        index += {_UNSET: 0, _SCALE: 2, _GROUPS: 6}.get(kind, 1)
     pick = itemgetter(*sources)
 
     def join(flat: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -173,6 +197,11 @@ def _scale_joiner(parameters: tuple[tuple[str, str], ...]) -> Callable[[tuple[An
         for place, number in numbers:
             if flat[number] is not None and arguments[place] is None:
                 arguments = (*arguments[:place], flat[number], *arguments[place + 1 :])
+        for place, first in groups:
+            scales, zeros, name, sizes = flat[first : first + 4]
+            if scales is not None:
+                whole = GroupScales(scales, zeros, arguments[place], name, sizes[0], sizes[1], bool(sizes[2]))
+                arguments = (*arguments[:place], whole, *arguments[place + 1 :])
         return arguments
 
     return join

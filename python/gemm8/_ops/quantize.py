@@ -1,6 +1,5 @@
-"""8-bit tensors with their scales, and the ways into and out of them."""
+"""The ways into and out of 8 and 4 bits."""
 
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Literal
 
@@ -10,38 +9,12 @@ from torch import Tensor
 from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operator import Operator
+from gemm8._ops.quantized import FOUR_BIT_FORMATS, Quantized4, as_quantized, empty_groups, group_count, row_bytes
+from gemm8._ops.quantized import Quantized as Quantized  # noqa: PLC0414 - most of the package finds it here
 
 Scaling = Literal["tensor", "row", "group", "block"]
 
 _GROUP = 128
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """An e4m3, e5m2 or int8 tensor that stands for `data * scale`. The scale is float32, with the rank of `data`."""
-
-    __module__ = "gemm8"
-
-    data: Tensor
-    scale: Tensor
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.data.shape
-
-    @property
-    def mT(self) -> "Quantized":  # noqa: N802 - PyTorch's name
-        """The same memory with the last two axes swapped."""
-        if self.scale.dim() >= 2:
-            return Quantized(self.data.mT, self.scale.mT)
-        return Quantized(self.data.mT, self.scale.reshape(1, -1))  # A flat scale has one element, or one for each row.
-
-    def to(self, device: torch.device | str | int) -> "Quantized":
-        return Quantized(self.data.to(device=device), self.scale.to(device=device))
-
-
-torch.export.register_dataclass(Quantized, serialized_type_name="gemm8.Quantized")
-torch.serialization.add_safe_globals([Quantized])
 
 
 def quantize(
@@ -53,19 +26,41 @@ def quantize(
     power_of_two: bool = False,
     amax_limit: float | None = None,
     out: Tensor | None = None,
+    group_size: int | None = None,
+    search_clipping: bool = False,
 ) -> Quantized:
-    """Rounds `x / scale` to nearest even in 8 bits. Finite values saturate. K is the last axis.
+    """Rounds `x / scale` to nearest even in 8 or 4 bits. Finite values saturate. K is the last axis.
+
+    4 bits are for weights [..., N, K], and give a `Quantized4`. They take "group" or, for integers, "row".
 
     Args:
         x: float32, bfloat16 or float16.
         scaling: What shares a scale: the whole tensor, a row, a group of 128 along a row, or a block of 128 x 128.
-        dtype: float8_e4m3fn, float8_e5m2 or int8.
+        dtype: float8_e4m3fn, float8_e5m2 or int8; or int4, uint4 (with zero points) or float4_e2m1fn_x2.
         scale: A static scale, in place of the one computed from the largest finite magnitude. Its shape, not
             `scaling`, says what shares it.
         power_of_two: Rounds a computed scale up to a power of two.
         amax_limit: Caps the magnitude that a scale is computed from.
         out: Receives the stored values. It needs a static scale, and has the shape of `x` and the type `dtype`.
+        group_size: For 4 bits. Integers take 32, 64 or, by default, 128. Floats take 16 (NVFP4) or, by default, 32
+            (MXFP4).
+        search_clipping: For 4 bits: tries narrower ranges for each group, and keeps the one with the least error.
     """
+    if isinstance(dtype, torch.dtype) and dtype in FOUR_BIT_FORMATS:
+        if scale is not None or power_of_two or amax_limit is not None or out is not None:
+            raise Error(
+                f"gemm8.quantize: dtype is {dtype}, which takes no scale, power_of_two, amax_limit or out. "
+                "Leave them unset, or pack codes of your own with gemm8.Quantized4.from_codes."
+            )
+        size, name = checked_group_size("quantize", scaling, dtype, group_size), FOUR_BIT_FORMATS[dtype]
+        data, scales, *third = _QUANTIZE_4BIT.call(x, name, size or 0, search_clipping)
+        zeros, factor = third[0] if name == "uint4" else None, third[0] if size == 16 else None
+        return Quantized4(data, scales, name, size, x.shape[-1], zeros, factor)
+    if search_clipping or group_size not in (None, _GROUP):
+        raise Error(
+            f"gemm8.quantize: dtype is {dtype}, whose groups are of 128 and never clipped. "
+            "Leave group_size and search_clipping unset, or use 4 bits."
+        )
     if scale is None and out is None:
         return Quantized(*_QUANTIZE.call(x, scaling, dtype, power_of_two, amax_limit))
     if scale is None:
@@ -81,11 +76,25 @@ def quantize(
     return Quantized(out, scale.float())
 
 
+def checked_group_size(function: str, scaling: Scaling, dtype: torch.dtype, group_size: int | None) -> int | None:
+    """For a 4-bit type. None stands for a whole row."""
+    is_float = dtype == torch.float4_e2m1fn_x2
+    if scaling == "row" and group_size is None and not is_float:
+        return None
+    if scaling != "group":
+        way_out = "Use 'group'." if is_float else "Use 'group', or 'row' without a group_size."
+        raise Error(f"gemm8.{function}: scaling is {scaling!r}, but the weight is to be {dtype}. {way_out}")
+    sizes = (32, 16) if is_float else (128, 64, 32)
+    if group_size is not None and (not isinstance(group_size, int) or group_size not in sizes):
+        raise Error(f"gemm8.{function}: group_size is {group_size!r}, but {dtype} takes one of {sorted(sizes)}.")
+    return sizes[0] if group_size is None else group_size
+
+
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`q.data * q.scale` in float32, bfloat16 or float16."""
+    """The real values, such as `q.data * q.scale`, in float32, bfloat16 or float16."""
     if not isinstance(q, Quantized):
         raise Error(f"gemm8.dequantize: q has type {type(q).__name__}. Use a gemm8.Quantized.")
-    out: Tensor = _DEQUANTIZE.call(q.data, q.scale, dtype)
+    out: Tensor = _DEQUANTIZE.call(q.data, q._groups() if isinstance(q, Quantized4) else q.scale, dtype)
     return out
 
 
@@ -114,6 +123,26 @@ def _empty_quantized(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[T
     return x.new_empty(x.shape, dtype=dtype), torch.empty_permuted(shape, order, dtype=torch.float32, device=x.device)
 
 
+def empty_4bit(x: Tensor, name: str, group_size: int | None) -> list[Tensor]:
+    """The same for a 4-bit weight."""
+    grid = [*x.shape[:-1], group_count(x.shape[-1], group_size)]
+    if name == "e2m1":
+        scale_dtype = torch.float8_e4m3fn if group_size == 16 else torch.float8_e8m0fnu
+    else:
+        scale_dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+    results = [x.new_empty((*x.shape[:-1], row_bytes(x.shape[-1])), dtype=torch.uint8), empty_groups(x, grid, scale_dtype)]
+    if name == "uint4":
+        results.append(empty_groups(x, grid, torch.uint8))
+    if group_size == 16:
+        results.append(x.new_empty((*x.shape[:-2], 1, 1), dtype=torch.float32))
+    return results
+
+
+def _empty_real(call: SimpleNamespace) -> Tensor:
+    empty: Tensor = call.data.new_empty(as_quantized(call.data, call.scale).shape, dtype=call.dtype)
+    return empty
+
+
 def _empty_norm(call: SimpleNamespace) -> tuple[Tensor, Tensor]:
     return _empty_quantized(call.x, call.scaling, torch.float8_e4m3fn)
 
@@ -133,8 +162,9 @@ _QUANTIZE_STATIC = Operator(
     without=("out",),
 )
 _QUANTIZE_OUT = Operator("quantize_out", _core.quantize, "()", lambda _: None)
-_DEQUANTIZE = Operator(
-    "dequantize", _core.dequantize, "Tensor", lambda call: call.data.new_empty(call.data.shape, dtype=call.dtype)
+_DEQUANTIZE = Operator("dequantize", _core.dequantize, "Tensor", _empty_real)
+_QUANTIZE_4BIT = Operator(
+    "quantize_4bit", _core.quantize_4bit, "Tensor[]", lambda call: empty_4bit(call.x, call.format, call.group_size)
 )
 _RMS_NORM_QUANTIZE = Operator(
     "rms_norm_quantize", _core.rms_norm_quantize, "(Tensor, Tensor)", _empty_norm, without=("residual",)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm8._ops.operands import Operand
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized, Quantized4
 
 ROTATION_BYTES = 256 * 2**20
 _MOST_COPIES = 256
@@ -48,6 +48,8 @@ def rotation(weight: _Operand, copies: int) -> list[_Operand]:
 def _copy(operand: Operand) -> Operand:
     if isinstance(operand, Tensor):
         return _copy_tensor(operand)
+    if isinstance(operand, Quantized4):
+        return operand._map(_copy_tensor)
     return Quantized(_copy_tensor(operand.data), _copy_tensor(operand.scale))
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice
-from typing import Any, Literal
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from gemm8._ops import planner
 from gemm8._ops.matmul import ask_planner
 from gemm8._ops.operands import Accumulate, Operand, Scale, unpack
 from gemm8._ops.quantize import Quantized, Scaling, quantize
+from gemm8._ops.quantized import FOUR_BIT_DTYPES, FOUR_BIT_FORMATS
 from gemm8._timing import data
 
 DTYPES = {
@@ -24,7 +25,7 @@ DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()} | FOUR_BIT_FORMATS
 _ROW_ALIGNMENT = 16
 
 Case = dict[str, Any]  # the key of an entry of the table
@@ -39,7 +40,8 @@ class Layer:
     a: torch.dtype = torch.float8_e4m3fn
     b: torch.dtype = torch.float8_e4m3fn
     out: torch.dtype = torch.bfloat16
-    scales: Literal["row", "group", "block"] = "row"  # the weight's. Under the last two, the tokens' are by groups.
+    # The weight's: "row"; "group" or "block", under which the tokens' are by groups; or for 4 bits, such as "group32".
+    scales: str = "row"
     gated: bool = False
     accumulate: Accumulate = "precise"
     constant_b: bool = False
@@ -50,7 +52,7 @@ class Layer:
 
     @classmethod
     def of(cls, case: Case) -> "Layer":
-        fields: Case = case | {name: DTYPES[case[name]] for name in ("a", "b", "out")}
+        fields: Case = case | {name: (DTYPES | FOUR_BIT_DTYPES)[case[name]] for name in ("a", "b", "out")}
         del fields["m"]
         return cls(**fields)
 
@@ -82,7 +84,7 @@ class Workload:
     def __init__(self, layer: Layer, device: torch.device) -> None:
         self.layer, self.device = layer, device
         self._generator = torch.Generator(device).manual_seed(0)  # The caller's random stream stays as it is.
-        self.weight = self._random(layer.n, layer.b, layer.scales, max(layer.k, 1) ** -0.5).mT
+        self.weight = self._random_weight().mT
         if layer.row_major:
             self.weight = _row_major(self.weight)
         self._copies: Iterator[tuple[Tensor, Scale]] | None = None
@@ -97,7 +99,7 @@ class Workload:
 
     def product(self, tokens: int) -> "Product":
         layer = self.layer
-        a = self._random(tokens, layer.a, "row" if layer.scales == "row" else "group")
+        a = self._random(tokens, layer.a, "group" if layer.scales in ("group", "block") else "row")
         out = torch.empty((layer.batch, tokens, layer.width), dtype=layer.out, device=self.device)
         options = {
             "activation": "swiglu" if layer.gated else "gelu" if layer.activated else None,
@@ -110,6 +112,15 @@ class Workload:
 
     def _normal(self, shape: tuple[int, ...], dtype: torch.dtype, deviation: float = 1) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, deviation, generator=self._generator)
+
+    def _random_weight(self) -> Operand:
+        layer, deviation = self.layer, max(self.layer.k, 1) ** -0.5
+        if layer.b not in FOUR_BIT_FORMATS:
+            return self._random(layer.n, layer.b, cast(Scaling, layer.scales), deviation)
+        values = self._normal((layer.batch, layer.n, layer.k), torch.bfloat16, deviation)
+        if layer.scales == "row":
+            return quantize(values, "row", layer.b)
+        return quantize(values, "group", layer.b, group_size=int(layer.scales.removeprefix("group")))
 
     def _random(self, rows: int, dtype: torch.dtype, scaling: Scaling, deviation: float = 1) -> Operand:
         """Normal values, since a GPU's speed depends on them, in rows that the kernels read in place."""
