@@ -39,7 +39,10 @@ Type is(const same_as<Type> auto& field) {
 
 inline UpProjection fields(const UpProjection& from) {
   const auto& [b, scale_b, bias, groups_b] = from;
-  return {.b = is<View>(b), .scale_b = is<Scale>(scale_b), .bias = is<optional<View>>(bias), .groups_b = is<optional<Groups>>(groups_b)};
+  return {.b = is<View>(b),
+          .scale_b = is<Scale>(scale_b),
+          .bias = is<optional<View>>(bias),
+          .groups_b = is<optional<Groups>>(groups_b)};
 }
 
 inline Groups fields(const Groups& from) {
@@ -49,8 +52,13 @@ inline Groups fields(const Groups& from) {
 
 inline QuantizeWeight fields(const QuantizeWeight& from) {
   const auto& [x, out, scales, group_size, zeros, scale, search_clipping] = from;
-  return {.x = is<View>(x), .out = is<MutableView>(out), .scales = is<MutableView>(scales), .group_size = is<int>(group_size),
-          .zeros = is<optional<MutableView>>(zeros), .scale = is<optional<MutableView>>(scale), .search_clipping = is<bool>(search_clipping)};
+  return {.x = is<View>(x),
+          .out = is<MutableView>(out),
+          .scales = is<MutableView>(scales),
+          .group_size = is<int>(group_size),
+          .zeros = is<optional<MutableView>>(zeros),
+          .scale = is<optional<MutableView>>(scale),
+          .search_clipping = is<bool>(search_clipping)};
 }
 
 inline GateClamp fields(const GateClamp& from) {
@@ -85,8 +93,13 @@ inline Matmul fields(const Matmul& from) {
           .batch_invariant = is<bool>(batch_invariant),
           .max_sms = is<int>(max_sms),
           .clamp = is<GateClamp>(clamp),
-          .chained = is<bool>(chained), .counts = is<optional<View>>(counts), .expected_count = is<int>(expected_count),
-.k_offsets = is<optional<View>>(k_offsets), .rows = is<optional<View>>(rows), .experts = is<optional<View>>(experts), .groups_b = is<optional<Groups>>(groups_b)};
+          .chained = is<bool>(chained),
+          .counts = is<optional<View>>(counts),
+          .expected_count = is<int>(expected_count),
+          .k_offsets = is<optional<View>>(k_offsets),
+          .rows = is<optional<View>>(rows),
+          .experts = is<optional<View>>(experts),
+          .groups_b = is<optional<Groups>>(groups_b)};
 }
 
 inline RmsNorm fields(const RmsNorm& from) {
@@ -164,7 +177,10 @@ inline Activate fields(const Activate& from) {
 
 inline Dequantize fields(const Dequantize& from) {
   const auto& [data, scale, out, groups] = from;
-  return {.data = is<View>(data), .scale = is<Scale>(scale), .out = is<MutableView>(out), .groups = is<optional<Groups>>(groups)};
+  return {.data = is<View>(data),
+          .scale = is<Scale>(scale),
+          .out = is<MutableView>(out),
+          .groups = is<optional<Groups>>(groups)};
 }
 
 inline SortByExpert fields(const SortByExpert& from) {
@@ -175,7 +191,8 @@ inline SortByExpert fields(const SortByExpert& from) {
           .offsets = is<MutableView>(offsets),
           .slots = is<MutableView>(slots),
           .scale = is<optional<View>>(scale),
-          .sorted_scale = is<optional<MutableView>>(sorted_scale), .tokens = is<optional<MutableView>>(tokens)};
+          .sorted_scale = is<optional<MutableView>>(sorted_scale),
+          .tokens = is<optional<MutableView>>(tokens)};
 }
 
 inline SumExperts fields(const SumExperts& from) {
@@ -189,7 +206,10 @@ inline SumExperts fields(const SumExperts& from) {
 
 inline Weight fields(const Weight& from) {
   const auto& [data, scale, bias, groups] = from;
-  return {.data = is<View>(data), .scale = is<Scale>(scale), .bias = is<optional<View>>(bias), .groups = is<optional<Groups>>(groups)};
+  return {.data = is<View>(data),
+          .scale = is<Scale>(scale),
+          .bias = is<optional<View>>(bias),
+          .groups = is<optional<Groups>>(groups)};
 }
 
 inline Linear fields(const Linear& from) {
@@ -272,7 +292,8 @@ constexpr bool kPlanned = ((function<Plan(const Operation&)>(&plan) &&
                             requires(const Plan planned, Operation operation) { planned.run(operation); }) &&
                            ...);
 
-static_assert(kPlanned<Matmul, Quantize, QuantizeBothWays, QuantizeWeight, Dequantize, SortByExpert, SumExperts, Activate>);
+static_assert(
+    kPlanned<Matmul, Quantize, QuantizeBothWays, QuantizeWeight, Dequantize, SortByExpert, SumExperts, Activate>);
 
 template <class... Layer>
 constexpr bool kLayers =

@@ -202,7 +202,7 @@ def test_floor_is_the_larger_of_memory_time_and_tensor_core_time():
 
 def test_suites_have_their_published_sizes():
     sizes = {name: len({case.name for table in tables_of(name, 0) for case in table.cases}) for name in SUITES}
-    products = {"decode": 48, "mid": 32, "large": 32, "block": 54, "batched": 3, "weight-only": 32, "16-bit": 24}
+    products = {"decode": 48, "mid": 32, "large": 32, "block": 54, "batched": 3, "weight-only": 56, "16-bit": 24}
     others = {
         "host": 9,
         "quantize": 4,
@@ -218,6 +218,7 @@ def test_suites_have_their_published_sizes():
         "drop-ins": 71,
         "invariant": 40,
         "moe-train": 6,
+        "four-bits": 52,
     }
     assert sizes == products | others | {"train": 4, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
 
@@ -444,7 +445,7 @@ def test_refuses_bad_arguments(capsys, argv, message):
 @pytest.mark.usefixtures("toy_suites")
 class TestSweep:
     @pytest.mark.slow
-    @pytest.mark.parametrize("suite", ["decode", "block", "batched", "weight-only", "repack", "epilogue"])
+    @pytest.mark.parametrize("suite", ["decode", "block", "batched", "weight-only", "four-bits", "repack", "epilogue"])
     def test_writes_a_row_for_each_plan(self, capsys, tmp_path, device, suite):
         status, rows = swept(tmp_path, device, suite, "--constant-b")
         output = capsys.readouterr().out

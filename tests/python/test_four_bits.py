@@ -2,7 +2,6 @@
 
 import io
 import math
-import random
 from dataclasses import replace
 
 import pytest
@@ -10,11 +9,11 @@ import torch
 
 import gemm8
 from gemm8._ops import planner
-from support import four_bits, reference, tensors
+from support import draw, four_bits, layers, reference, tensors
 from support.compare import assert_equals, assert_same_bits, assert_within
 from support.formats import BF16, CLAMPED_SWIGLU, E4M3, FP16, FP32, bits
 from support.four_bits import E2M1, E8M0, FORMATS, INT4, MXFP4, NVFP4, UINT4, USUAL, real, weight
-from support.tensors import LAYOUTS, assert_guards_intact, normal, poisoned
+from support.tensors import LAYOUTS, normal, poisoned
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 usual_formats = pytest.mark.parametrize("format", USUAL, ids=str)
@@ -32,15 +31,20 @@ def each_plan(*args, **kwargs):
 
 
 @every_format
-@pytest.mark.parametrize("rows", [1, 4, 160])
-def test_every_code_at_every_place(device, format, rows):
+@pytest.mark.parametrize("dtype", four_bits.TOKEN_TYPES, ids=str)
+@pytest.mark.parametrize("accumulate", ["exact", "precise"])
+def test_every_code_at_every_place(device, format, dtype, accumulate):
+    """Each output is one weight, so a scale that was narrowed on its way shows too, as a second rounding."""
     codes = ((torch.arange(16)[:, None] + torch.arange(160)) % 16).to(device, torch.uint8)
-    w = weight(codes.shape, format, device, codes=codes)
-    assert_equals(gemm8.dequantize(w), real(w), 2.0**-22 * real(w).abs())
-    for x in torch.eye(160, dtype=BF16, device=device).split(rows):
-        for _ in each_plan(x, w.mT, out_dtype=FP32, accumulate="exact"):
-            wanted = x.double() @ real(w).mT
-            assert_equals(gemm8.scaled_mm(x, w.mT, out_dtype=FP32, accumulate="exact"), wanted, 2.0**-21 * wanted.abs())
+    w, identity = weight(codes.shape, format, device, codes=codes), torch.eye(160, device=device).to(dtype)
+    wanted, options = real(w).mT, {"out_dtype": FP32, "accumulate": accumulate}
+    assert_equals(gemm8.dequantize(w.mT), wanted, 2.0**-22 * wanted.abs())
+    tolerance = (2.0**-21 + four_bits.weight_error(dtype, device, accumulate)) * wanted.abs()
+    for rows in (1, 4, 32, 160):
+        for _ in each_plan(identity[:rows], w.mT, **options):
+            assert_equals(
+                torch.cat([gemm8.scaled_mm(x, w.mT, **options) for x in identity.split(rows)]), wanted, tolerance
+            )
 
 
 @every_format
@@ -55,29 +59,8 @@ def test_codes_go_in_and_come_out(device, format):
     assert torch.equal(real(made.mT.to("cpu")), real(w).mT.cpu())
 
 
-def test_drawn_products(device, case_numbers):
-    for number in case_numbers:
-        draw = random.Random(number)
-        torch.manual_seed(number)
-        format, dtype = draw.choice(FORMATS), draw.choice([BF16, FP16, E4M3])
-        m, n = draw.choice([1, 2, 5, 8, 9, 33, 130]), draw.choice([1, 7, 48, 50, 128, 200])
-        k, batch = draw.choice([0, 1, 17, 32, 100, 128, 272, 384, 1000]), draw.choice([(), (), (2,)])
-        activation, accumulate = draw.choice([None, None, "gelu", "swiglu"]), draw.choice(["precise", "exact"])
-        rows, out_dtype = n * (2 if activation == "swiglu" else 1), draw.choice([BF16, FP32])
-        layout = draw.choice(["transposed", "transposed", *LAYOUTS])
-        a, w = tokens((*batch, m, k), dtype, device), weight((*batch, rows, k), format, device, LAYOUTS[layout])
-        bias = normal((rows,), BF16, device) if draw.random() < 0.5 else None
-        addend = normal((m, n), out_dtype, device) if draw.random() < 0.3 else None
-        options = {"bias": bias, "addend": addend, "activation": activation, "accumulate": accumulate}
-        sums = four_bits.product(tensors.real(a), real(w).mT, accumulate, dtype)
-        expected = sums.plus(bias).activated(activation, accumulate).plus(addend).stored_as(out_dtype)
-        for _ in each_plan(a, w.mT, out_dtype=out_dtype, **options):
-            out = gemm8.scaled_mm(a, w.mT, out=poisoned((*batch, m, n), out_dtype, device), **options)
-            try:
-                assert_within(out, expected)
-                assert_guards_intact(out)
-            except AssertionError as error:
-                raise AssertionError(f"--case {number}: {format}, {dtype}, {m}x{n}x{k}, {layout}: {error}") from None
+def test_any_layer_matches_float64(device, case_numbers):
+    draw.for_each(case_numbers, lambda rng: layers.drawn_four_bit_layer(rng).check(device))
 
 
 @usual_formats
@@ -105,37 +88,42 @@ def assert_near(actual, wanted, bound):
     assert (actual.double() - wanted).norm() <= bound * wanted.norm()
 
 
-def real_mlp(x, up, down, activation="swiglu"):
-    return reference.Expected.within(x.double() @ up.mT).activated(activation).value @ down.mT
-
-
 @usual_formats
-@pytest.mark.parametrize("count", [1, 40])
-def test_layers(device, format, count):
-    x, down = tokens((count, 200), BF16, device), weight((200, 72), format, device)
-    up, bias = (weight((72, 200), format, device), weight((72, 200), format, device)), normal((144,), BF16, device)
-    sums = four_bits.product(x.double(), real(up).mT).plus(bias)
-    assert_within(gemm8.linear(x, up, bias, activation="swiglu"), sums.activated("swiglu").stored_as(BF16))
-    fp8 = four_bits.product(tensors.real(gemm8.quantize(x)), real(up[0]).mT, inputs=E4M3)
-    assert_within(gemm8.linear(x, up[0], input_scaling="row"), fp8.stored_as(BF16))
-
-    wanted = real_mlp(reference.rms_norm(x, None, 1e-6).value, real(up), real(down)) + x
-    options = {"norm": gemm8.RmsNorm(None), "residual": x}
-    assert_near(gemm8.mlp(x, up, down, **options), wanted, 0.01)
-    assert_near(gemm8.mlp(x, up, down, input_scaling="row", **options), wanted, 0.1)
-    assert_near(gemm8.mlp(x, up, down, input_scaling="row", hidden_scale=0.5, **options), wanted, 0.1)
+@pytest.mark.parametrize("input_scaling", ["auto", "row"])
+def test_a_decoders_layers(device, format, input_scaling):
+    usual = layers.LayerCase(
+        (), 2880, 72, weight_type=format, input_scaling=input_scaling, out_type=BF16, constant=True
+    )
+    kinds = (
+        {},
+        {"norm": None, "residual": BF16},
+        {"hidden": 136, "activation": "swiglu", "pair": True, "residual": BF16},
+    )
+    counts = (1, 2, 3, 8, 16, 33, 200) if device.type == "cuda" else (1, 9)
+    layers.check_layers([replace(usual, tokens=(count,), **kind) for count in counts for kind in kinds], device)
 
 
 @usual_formats
 @pytest.mark.parametrize(("input_scaling", "bound"), [("auto", 0.015), ("row", 0.15)])
-@pytest.mark.parametrize("count", [1, 20])
-def test_a_mixture(device, format, input_scaling, bound, count):
-    x, up, down = tokens((count, 96), BF16, device), weight((4, 80, 96), format, device), weight((4, 96, 40), format, device)
-    shares, ids = torch.rand(count, 4, device=device).topk(2)
-    each = real_mlp(x, real(up), real(down), CLAMPED_SWIGLU)
+@pytest.mark.parametrize("count", [1, 4, 20, 300])
+@pytest.mark.parametrize("activation", ["swiglu", CLAMPED_SWIGLU])
+def test_a_mixture(device, format, input_scaling, bound, count, activation):
+    x, up, down = (
+        tokens((count, 352), BF16, device),
+        weight((8, 144, 352), format, device),
+        weight((8, 352, 72), format, device),
+    )
+    up_bias, down_bias = normal((8, 144), BF16, device, 0.3), normal((8, 352), BF16, device, 0.1)
+    shares, ids = torch.rand(count, 8, device=device).topk(2)
+    options = {"activation": activation, "input_scaling": input_scaling}
+    if activation == CLAMPED_SWIGLU:
+        options |= {"up_bias": up_bias, "down_bias": down_bias}
+    else:
+        up_bias.zero_(), down_bias.zero_()
+    hidden = reference.Expected.within(x.double() @ real(up).mT + up_bias[:, None]).activated(activation).value
+    each = hidden @ real(down).mT + down_bias[:, None]
     wanted = (each[ids, torch.arange(count, device=device)[:, None]] * shares[..., None]).sum(1)
-    out = gemm8.moe(x, up, down, ids, shares, activation=CLAMPED_SWIGLU, input_scaling=input_scaling)
-    assert_near(out, wanted, bound)
+    assert_near(gemm8.moe(x, up, down, ids, shares, **options), wanted, bound)
 
 
 def test_gradients_pass_around_the_weights(device):
@@ -155,19 +143,24 @@ def test_a_batch_does_not_change_a_rows_bits(device):
         assert_same_bits(gemm8.linear(x[:1], w), gemm8.linear(x, w)[:1])
 
 
-def test_the_smallest_scales_are_not_lost(device):
-    codes, x = torch.full((1, 32), 7, dtype=torch.uint8, device=device), torch.ones(1, 32, dtype=BF16, device=device)
-    byte = torch.zeros(1, 1, dtype=torch.uint8, device=device)
-    tiny = gemm8.Quantized4.from_codes(codes, byte.view(E8M0), E2M1, 32)
-    assert_equals(gemm8.linear(x * 2.0**60, tiny, out_dtype=FP32), 32 * 6 * 2.0**-67)
-    subnormal = gemm8.Quantized4.from_codes(codes, (byte + 1).expand(1, 2).view(E4M3), E2M1, 16)
-    assert_equals(gemm8.linear(x, subnormal, out_dtype=FP32), 32 * 6 * 2.0**-9)
+@pytest.mark.parametrize("count", [1, 16, 200])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_every_scale_of_the_float_formats(device, count, dtype):
+    """One for each row: e4m3's subnormals, and e8m0 from 2^-127 to where the sum would overflow fp32."""
+    x, byte = torch.ones(count, 256, dtype=dtype, device=device), torch.arange(244, device=device).byte()[:, None]
+    codes = torch.full((244, 256), 7, dtype=torch.uint8, device=device)
+    for scale, size in ((byte.view(E8M0), 32), (byte.clamp(max=126).view(E4M3), 16)):
+        w = gemm8.Quantized4.from_codes(codes, scale.expand(-1, 256 // size), E2M1, size)
+        for _ in each_plan(x, w.mT, out_dtype=FP32):
+            assert_equals(gemm8.scaled_mm(x, w.mT, out_dtype=FP32), real(w).sum(-1))
 
 
 @every_format
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 def test_quantize_takes_the_nearest_code_and_wastes_no_range(device, format, dtype):
-    x = tensors.place(normal((2, 19, 300), dtype, device) * tensors.uneven((19, 1), device).to(dtype), LAYOUTS["offset"])
+    x = tensors.place(
+        normal((2, 19, 300), dtype, device) * tensors.uneven((19, 1), device).to(dtype), LAYOUTS["offset"]
+    )
     q = gemm8.quantize(x, **format.options)
     assert (q.shape, q.dtype, q.group_size) == (x.shape, format.dtype, format.group_size)
     assert q.scale.dtype == (format.scale_dtype if format.name == "e2m1" else FP16 if dtype == FP16 else BF16)
@@ -186,7 +179,9 @@ def test_quantize_takes_the_nearest_code_and_wastes_no_range(device, format, dty
 def test_the_search_never_loses_and_gives_the_same_bits_on_every_device(device, format):
     x = normal((64, 256), BF16, device)
     plain, searched = (gemm8.quantize(x, **format.options, search_clipping=each) for each in (False, True))
-    before, after = ((real(q) - x).square().unflatten(-1, (-1, format.group_size or 256)).sum(-1) for q in (plain, searched))
+    before, after = (
+        (real(q) - x).square().unflatten(-1, (-1, format.group_size or 256)).sum(-1) for q in (plain, searched)
+    )
     assert (after <= before * 1.0001).all()
     assert after.sum() < 0.97 * before.sum()
     on_cpu = gemm8.quantize(x.cpu(), **format.options, search_clipping=True)

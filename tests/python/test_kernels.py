@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import gemm8
-from support import streams
+from support import four_bits, streams
 from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
 from support.tensors import LAYOUTS, POISON, memory_of
@@ -37,6 +37,21 @@ OTHER_SHAPES = (
     Case(20, 150, 1040, batches=((3,), (3,))),
     Case(140, 100, 400, batches=((2, 1), (3,))),
 )
+# Last groups that are partial, as in gpt-oss, and a last 16 bytes that are.
+FOUR_BIT_SHAPES = (
+    Case(1, 272, 2880),
+    Case(4, 144, 2888),
+    Case(16, 200, 2880),
+    Case(64, 256, 4096),
+    Case(300, 264, 2880),
+)
+FOUR_BIT_PAIRS = [(a, b) for a in four_bits.TOKEN_TYPES for b in four_bits.FORMATS]
+USUAL_FOUR_BIT_PAIRS = [
+    (BF16, four_bits.INT4),
+    (FP16, four_bits.UINT4),
+    (BF16, four_bits.NVFP4),
+    (E4M3, four_bits.INT4),
+]
 EPILOGUES = {
     "bf16": {"out_type": BF16},
     "fp16_bias": {"out_type": FP16, "bias": FP16},
@@ -59,6 +74,14 @@ def shaped(shapes, **options):
     return [replace(shape, **options) for shape in shapes]
 
 
+def with_four_bits(shapes, types, **options):
+    """Tokens have scales only in FP8."""
+    scalings = ("row" if types[0] == E4M3 else None, None)
+    return shaped(
+        shapes, types=types, scalings=scalings, scale_layouts=(LAYOUTS["aligned"], four_bits.BY_GROUPS), **options
+    )
+
+
 @every_type_pair
 @every_scaling
 @plain_and_gated
@@ -76,6 +99,30 @@ def test_ragged_shapes_with_a_16_bit_output(gpu, request, shapes, scalings, acti
     check_runs(runs(cases, gpu, request.config.getoption("--kernels"), variant), gpu)
 
 
+@pytest.mark.parametrize("types", FOUR_BIT_PAIRS, ids=name_of)
+@plain_and_gated
+def test_ragged_shapes_with_four_bits(device, kernel_prefix, types, activation):
+    shapes = LONG_K + OTHER_SHAPES + FOUR_BIT_SHAPES if device.type == "cuda" else OTHER_SHAPES[:3] + LONG_K[1:3]
+    cases = with_four_bits(shapes, types, activation=activation, out_type=FP16 if types[0] == FP16 else BF16)
+    check_runs(runs(cases, device, kernel_prefix, variant), device)
+
+
+@pytest.mark.parametrize("types", USUAL_FOUR_BIT_PAIRS, ids=name_of)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_epilogues_with_four_bits(device, kernel_prefix, types, epilogue):
+    shapes = FOUR_BIT_SHAPES[::-1] if device.type == "cuda" else OTHER_SHAPES[:1]
+    check_runs(runs(with_four_bits(shapes, types, **EPILOGUES[epilogue]), device, kernel_prefix, path), device)
+
+
+@pytest.mark.parametrize("types", USUAL_FOUR_BIT_PAIRS, ids=name_of)
+@plain_and_gated
+def test_blocks_that_run_many_four_bit_tiles(gpu, request, types, activation):
+    shapes = (Case(2, 1103, 2880), Case(20, 1100, 272), Case(377, 776, 1136))
+    cases = with_four_bits(shapes, types, activation=activation, out_type=BF16, bias=BF16, addend=BF16, constant_b=True)
+    with gemm8.configure(max_sms=4):
+        check_runs(runs(cases, gpu, request.config.getoption("--kernels"), variant), gpu)
+
+
 @pytest.mark.slow
 def test_the_shapes_reach_every_kernel(device, kernel_prefix):
     """The tests of ragged shapes, streams and graphs all run every kernel that LONG_K reaches."""
@@ -86,6 +133,9 @@ def test_the_shapes_reach_every_kernel(device, kernel_prefix):
         for activation in (None, "swiglu")
         for case in shaped(LONG_K, types=types, scalings=scalings, activation=activation, out_type=BF16)
     ]
+    for types in FOUR_BIT_PAIRS:
+        for activation in (None, "swiglu"):
+            cases += with_four_bits(LONG_K + FOUR_BIT_SHAPES, types, activation=activation, out_type=BF16)
     assert_table_reached(runs(cases, device, kernel_prefix, path), device, kernel_prefix)
 
 
@@ -242,3 +292,10 @@ def test_streams_and_graphs(device, kernel_prefix, types, scalings, launch):
     cases = shaped(LONG_K, **options) + shaped(LONG_K, activation="swiglu", **options)
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1))
     check_runs(chosen, device, launch=launch)
+
+
+@pytest.mark.parametrize("types", USUAL_FOUR_BIT_PAIRS, ids=name_of)
+@pytest.mark.parametrize("launch", [on_a_side_stream, in_a_graph])
+def test_streams_and_graphs_with_four_bits(gpu, request, types, launch):
+    cases = with_four_bits(FOUR_BIT_SHAPES, types, out_type=BF16)
+    check_runs(runs(cases, gpu, request.config.getoption("--kernels"), path), gpu, launch=launch)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import pytest
+
 import gemm8
 from gemm8._ops import planner
 from support import draw, faults
@@ -12,11 +14,12 @@ from support.products import Product
 from support.tensors import memory_of
 
 
-def test_any_product_matches_float64(device, kernel_prefix, case_numbers):
+@pytest.mark.parametrize("drawn", [draw.case, draw.four_bit_case])
+def test_any_product_matches_float64(device, kernel_prefix, case_numbers, drawn):
     """Each case runs as planned, then on one of the other candidates."""
 
     def check(rng):
-        case = draw.case(rng)
+        case = drawn(rng)
         product = Product(case, device, partial(draw.rephrased, rng, case))
         product.check()
         candidates = planner.candidates(**product.arguments())

@@ -12,6 +12,7 @@ from torch.nn import functional
 import gemm8
 from gemm8._bench import torch_fp8
 from gemm8._bench.contest import Contender, Contest, h100_floor
+from gemm8._bench.operands import stored, weight_bytes
 from gemm8._bench.reference import Reference, activate, real, sample
 from gemm8._ops.operands import Activation, Operand
 from gemm8._ops.quantize import Scaling
@@ -70,19 +71,25 @@ class LinearCase:
     m: int
     n: int
     k: int
+    b_type: str = "e4m3"
 
     @property
     def name(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.m}x{self.n}x{self.k}" + f" {self.b_type}".removeprefix(" e4m3")
 
     def contest(self, device: torch.device) -> Contest:
         x = data.normal(self.m, self.k, device=device)
-        weight = gemm8.quantize(data.normal_weight(self.n, self.k, device=device))
+        weight = stored(data.normal_weight(self.n, self.k, device=device), self.b_type, "row")
         weights = data.rotation(weight, data.capped_copies(weight))
-        reference = Reference(sample(x) @ real(weight).mT, _ONE_ROUNDING_TOLERANCE)
+        reference = Reference(
+            sample(x) @ real(weight).mT, _ONE_ROUNDING_TOLERANCE * (1 if self.b_type == "e4m3" else 2**0.5)
+        )
+        moved = x.nbytes + int(self.n * self.k * weight_bytes(self.b_type)) + 2 * self.m * self.n
 
         def ours(promise: bool) -> Contender:
-            return Contender(lambda copy: gemm8.linear(x, weights[copy], constant_weight=promise), reference)
+            return Contender(
+                lambda copy: gemm8.linear(x, weights[copy], input_scaling="row", constant_weight=promise), reference
+            )
 
         def peers() -> dict[str, Contender]:
             wide = data.rotation(real(weight).bfloat16(), len(weights))
@@ -92,7 +99,7 @@ class LinearCase:
             {"default": ours(False), "constant_weight": ours(True)},
             peers,
             copies=len(weights),
-            floor_us=h100_floor(x.nbytes + self.n * self.k + 2 * self.m * self.n, 2 * self.m * self.n * self.k),
+            floor_us=h100_floor(moved, 2 * self.m * self.n * self.k),
             apart=True,
         )
 

@@ -20,6 +20,14 @@ from gemm8._ops.quantize import Scaling
 from gemm8._timing import data
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16, "fp32": torch.float32}
+# Each one's type and group size.
+FOUR_BITS = {
+    "int4": (torch.int4, 128),
+    "uint4": (torch.uint4, 128),
+    "int4-32": (torch.int4, 32),
+    "mxfp4": (torch.float4_e2m1fn_x2, 32),
+    "nvfp4": (torch.float4_e2m1fn_x2, 16),
+}
 # Rounding to bf16 costs 2e-3, and a peer that splits K may round every partial sum. A lost step of K costs over 8e-2.
 TOLERANCE = 1e-2
 _E4M3_TOLERANCE = 0.04  # Rounding to e4m3 costs 0.027 on average, and more where a few large outputs decide the norm.
@@ -73,11 +81,11 @@ class Product:
 
     @property
     def floor_us(self) -> float:
-        a_size, b_size = DTYPES[self.a_type].itemsize, DTYPES[self.b_type].itemsize
+        a_size, b_size = DTYPES[self.a_type].itemsize, weight_bytes(self.b_type)
         out_size = DTYPES[self.out].itemsize + self.addend * self.addend_dtype.itemsize
         moved = self.m * self.k * a_size + self.n * self.k * b_size + self.m * self.out_width * out_size
         # The tensor cores take twice as long over 16-bit operands.
-        return h100_floor(self.batch * moved, self.batch * 2 * self.m * self.n * self.k * a_size)
+        return h100_floor(int(self.batch * moved), self.batch * 2 * self.m * self.n * self.k * a_size)
 
     @property
     def batch_axes(self) -> tuple[int, ...]:
@@ -85,7 +93,7 @@ class Product:
 
     def operands(self, device: torch.device) -> "Operands":
         x = data.normal(*self.batch_axes, self.m, self.k, device=device)
-        a = _stored(x, self.a_type, "group" if self.block_scales else "row")
+        a = stored(x, self.a_type, "group" if self.block_scales else "row")
         weight_shape = (*self.batch_axes, self.n, self.k)
         weights = _weights(weight_shape, self.b_type, self.block_scales, self.row_major, device)
         return Operands(a, weights, **self._output_options(device))
@@ -106,7 +114,18 @@ class Product:
         return options
 
 
-def _stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
+def weight_bytes(type_name: str) -> float:
+    """For each element. With 4 bits, the scales are no longer negligible."""
+    if type_name not in FOUR_BITS:
+        return DTYPES[type_name].itemsize
+    dtype, group_size = FOUR_BITS[type_name]
+    return 0.5 + {torch.int4: 2, torch.uint4: 3}.get(dtype, 1) / group_size
+
+
+def stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
+    if type_name in FOUR_BITS:
+        dtype, group_size = FOUR_BITS[type_name]
+        return gemm8.quantize(x, "group", dtype, group_size=group_size)
     return x if type_name == "bf16" else gemm8.quantize(x, scaling, DTYPES[type_name])
 
 
@@ -114,7 +133,7 @@ def _stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
 def _weights(
     shape: tuple[int, ...], type_name: str, block_scales: bool, row_major: bool, device: torch.device
 ) -> Sequence[Operand]:
-    b = _stored(data.normal_weight(*shape, device=device), type_name, "block" if block_scales else "row").mT
+    b = stored(data.normal_weight(*shape, device=device), type_name, "block" if block_scales else "row").mT
     if row_major:
         b = b.contiguous() if isinstance(b, Tensor) else gemm8.Quantized(b.data.contiguous(), b.scale)
     return data.rotation(b, data.copies_needed(b))
@@ -134,7 +153,9 @@ class Operands:
             rows = rows + sample(self._options["addend"])
         if "out_scale" in self._options:
             return Reference(rows / self._options["out_scale"], _E4M3_TOLERANCE)
-        return Reference(rows, TOLERANCE)
+        # A 4-bit weight that meets FP8 tokens may be rounded to e4m3.
+        rounds_weights = isinstance(self.weights[0], gemm8.Quantized4) and self.a.data.itemsize == 1
+        return Reference(rows, _E4M3_TOLERANCE if rounds_weights else TOLERANCE)
 
     def multiply(self, copy: int, config: planner.Config | None = None, **options: Any) -> Tensor:
         with _planned_as(config):

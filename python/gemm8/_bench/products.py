@@ -36,8 +36,8 @@ def cublaslt(product: Product, operands: Operands, **options: Any) -> dict[str, 
 
 
 def torch_mm(product: Product, operands: Operands) -> dict[str, Contender]:
-    """The same weight in bf16."""
-    x = cast(torch.Tensor, operands.a)
+    """The same operands in bf16."""
+    x = real(operands.a).bfloat16()
     weights = data.rotation(real(operands.weights[0]).bfloat16().mT.contiguous().mT, len(operands.weights))
     return {"bf16 torch.mm": Contender(lambda copy: torch.mm(x, weights[copy]), operands.reference)}
 

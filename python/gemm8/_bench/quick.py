@@ -20,6 +20,7 @@ _SHAPES = {
     "quantize": 4,
     "batched": 3,
     "weight-only": 6,
+    "four-bits": 3,
     "16-bit": 3,
     "mlp": 9,
     "layer": 6,

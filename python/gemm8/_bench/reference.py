@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from gemm8._ops.operands import Operand
+from gemm8._ops.quantized import Quantized4
 
 _SAMPLED_ROWS = 128
 _SCALE_SPAN = 128
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 class WrongResultError(RuntimeError):
@@ -21,12 +23,26 @@ def real(operand: Operand) -> Tensor:
     """The values that an operand stands for, in float64."""
     if isinstance(operand, Tensor):
         return operand.double()
+    if isinstance(operand, Quantized4):
+        return _real_from_4_bits(operand.mT).mT if operand.transposed else _real_from_4_bits(operand)
     scale = operand.scale
     for axis in (-2, -1):
         size = operand.data.shape[axis]
         if scale.shape[axis] not in (1, size):
             scale = scale.repeat_interleave(_SCALE_SPAN, dim=axis).narrow(axis, 0, size)
     return operand.data.float().double().mul_(scale)
+
+
+def _real_from_4_bits(weight: Quantized4) -> Tensor:
+    def spread(grid: Tensor) -> Tensor:
+        return grid.float().repeat_interleave(weight.group_size or weight.k, -1)[..., : weight.k]
+
+    codes = weight.codes()
+    if weight.format == "e2m1":
+        values = torch.tensor(_E2M1, dtype=torch.float64, device=codes.device)[codes.int()]
+    else:
+        values = codes.double().sub_(8 if weight.zeros is None else spread(weight.zeros))
+    return values.mul_(spread(weight.scale)).mul_(1 if weight.factor is None else weight.factor)
 
 
 def sample(operand: Operand) -> Tensor:

@@ -13,7 +13,7 @@ from gemm8._bench.experts import GroupedCase, MoeCase, drawn_layers
 from gemm8._bench.host import ModuleHostCase
 from gemm8._bench.layers import DecoderLayer, GeluMlp, LinearCase, SwigluMlp
 from gemm8._bench.model import DECODE, EAGER_DECODE, PREFILL
-from gemm8._bench.operands import Product
+from gemm8._bench.operands import FOUR_BITS, Product
 from gemm8._bench.products import HostCase, InvariantCase, ProductCase, plain_twin, torch_mm
 from gemm8._bench.quantization import QuantizeCase
 from gemm8._bench.training import TrainingCase
@@ -94,6 +94,19 @@ def _grid(weights: Sequence[tuple[int, int]], tokens: Sequence[int], **traits: A
 def _sixteen_bit(title: str, tokens: Sequence[int]) -> Table:
     products = _grid(_LLAMA, tokens, a_type="bf16", b_type="bf16")
     return Table(f"{title}, against torch.mm", [ProductCase(product, torch_mm) for product in products])
+
+
+def _apart_from_bf16(product: Product) -> Case:
+    return ProductCase(product, torch_mm, decoding=product.m <= _DECODE_TOKENS[-1], apart=True)
+
+
+def _four_bits(tokens: Sequence[int], a_type: str = "bf16") -> Table:
+    title = f"Llama 8B, {a_type} x int4, M {' and '.join(map(str, tokens))}, apart, against bf16"
+    return Table(title, [_apart_from_bf16(p) for p in _grid(_LLAMA_8B, tokens, a_type=a_type, b_type="int4")])
+
+
+def _with_bf16_tokens(*b_types: str) -> list[Product]:
+    return [Product(0, 0, 0, a_type="bf16", b_type=b_type) for b_type in b_types]
 
 
 def _layers(model: str, weights: Sequence[tuple[int, int]]) -> list[DecoderLayer]:
@@ -205,7 +218,21 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
     CPU_SUITE: _CPU,
     "quantize": [Table("against a device copy that moves as many bytes", _QUANTIZATIONS)],
     "batched": [Table("batch x MxNxK, against cuBLASLt's strided batch", [ProductCase(p) for p in _BATCHED])],
-    "weight-only": [Table("MxNxK, against bf16 torch.mm", [ProductCase(p, torch_mm) for p in _WEIGHT_ONLY])],
+    "weight-only": [
+        Table("MxNxK, against bf16 torch.mm", [ProductCase(p, torch_mm) for p in _WEIGHT_ONLY]),
+        _drawn_products("apart, against bf16", (48, 3000), _with_bf16_tokens("int8", "e4m3"), case=_apart_from_bf16),
+    ],
+    "four-bits": [
+        *map(_four_bits, ((1, 16), (64,), (256,), (4096,))),
+        _four_bits((4096,), "e4m3"),
+        Table(
+            "Llama 8B, linear with its cast to FP8, M 4096, apart, against bf16",
+            [LinearCase(4096, n, k, "int4") for n, k in _LLAMA_8B],
+        ),
+        _drawn_products(
+            "every format, apart, against bf16", (1, 3000), _with_bf16_tokens(*FOUR_BITS), case=_apart_from_bf16
+        ),
+    ],
     "16-bit": [_sixteen_bit("M 1 and 16", (1, 16)), _sixteen_bit("M 4096", (4096,))],
     "repack": [
         Table("MxNxK, over the aligned product", [ProductCase(p, plain_twin) for p in _REPACKED], overhead=True)

@@ -19,7 +19,8 @@ import torch
 from gemm8._bench import drawn, tables
 from gemm8._bench.command import find_gpu, positive_integer
 from gemm8._bench.contest import best_peer, cause, kept_apart
-from gemm8._bench.products import ProductCase, cublaslt, plain_twin
+from gemm8._bench.operands import FOUR_BITS
+from gemm8._bench.products import ProductCase, cublaslt, plain_twin, torch_mm
 from gemm8._bench.reference import WrongResultError
 from gemm8._bench.suites import SUITES, tables_of
 from gemm8._ops import planner
@@ -38,6 +39,10 @@ _OUTPUTS = (*drawn.COMMON_OUTPUTS, *drawn.OTHER_OUTPUTS)
 _RANDOM_SUITES = {
     "random": (drawn.PLAIN,),
     "random-outputs": _OUTPUTS,
+    "random-weight-only": tuple(dataclasses.replace(drawn.PLAIN, a_type="bf16", b_type=b) for b in ("int8", "e4m3")),
+    "random-four-bits": tuple(
+        dataclasses.replace(drawn.PLAIN, a_type=a, b_type=b) for a in ("bf16", "e4m3") for b in FOUR_BITS
+    ),
     "random-block": (drawn.BLOCK,),
     "random-block-outputs": tuple(dataclasses.replace(kind, block_scales=True) for kind in _OUTPUTS),
 }
@@ -50,7 +55,13 @@ def _benchmark_cases(suite: str, seed: int) -> list[ProductCase]:
 def _cases(suite: str, args: argparse.Namespace) -> list[ProductCase]:
     if suite in _RANDOM_SUITES:
         kinds = _RANDOM_SUITES[suite]
-        peer = cublaslt if kinds[0] in (drawn.PLAIN, drawn.BLOCK) else plain_twin
+        peer = (
+            cublaslt
+            if kinds[0] in (drawn.PLAIN, drawn.BLOCK)
+            else torch_mm
+            if kinds[0].a_type == "bf16"
+            else plain_twin
+        )
         cases = [ProductCase(p, peer) for p in drawn.products(args.random_shapes, args.seed, args.tokens, kinds)]
     else:
         cases = _benchmark_cases(suite, args.seed)

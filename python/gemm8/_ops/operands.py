@@ -26,7 +26,9 @@ def unpack(function: str, name: str, operand: Operand, scale_name: str = "", sca
             raise Error(f"gemm8.{function}: {name} is a Quantized, which has its own scale. Leave {scale_name} unset.")
         if isinstance(operand, Quantized4):
             if name in ("a", "x"):
-                raise Error(f"gemm8.{function}: {name} is {operand.format}, but only a weight can have 4 bits. Use 8 or 16.")
+                raise Error(
+                    f"gemm8.{function}: {name} is {operand.format}, but only a weight can have 4 bits. Use 8 or 16."
+                )
             return operand.data, operand._groups()
         scale, operand = operand.scale, operand.data
     if not isinstance(operand, Tensor):

@@ -10,7 +10,7 @@ from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operator import Operator
 from gemm8._ops.quantized import FOUR_BIT_FORMATS, Quantized4, as_quantized, empty_groups, group_count, row_bytes
-from gemm8._ops.quantized import Quantized as Quantized  # noqa: PLC0414 - most of the package finds it here
+from gemm8._ops.quantized import Quantized as Quantized  # Most of the package finds it here.
 
 Scaling = Literal["tensor", "row", "group", "block"]
 
@@ -130,7 +130,10 @@ def empty_4bit(x: Tensor, name: str, group_size: int | None) -> list[Tensor]:
         scale_dtype = torch.float8_e4m3fn if group_size == 16 else torch.float8_e8m0fnu
     else:
         scale_dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
-    results = [x.new_empty((*x.shape[:-1], row_bytes(x.shape[-1])), dtype=torch.uint8), empty_groups(x, grid, scale_dtype)]
+    results = [
+        x.new_empty((*x.shape[:-1], row_bytes(x.shape[-1])), dtype=torch.uint8),
+        empty_groups(x, grid, scale_dtype),
+    ]
     if name == "uint4":
         results.append(empty_groups(x, grid, torch.uint8))
     if group_size == 16:

@@ -187,7 +187,9 @@ def empty_groups(like: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
 def group_layout(grid: Tensor) -> Tensor:
     """`grid`, or a copy of it, laid out as `empty_groups` would."""
     *others, along_n, along_k = grid.stride()
-    aligned = grid.storage_offset() % _RUN_ALIGNMENT == 0 and not any(each % _RUN_ALIGNMENT for each in (*others, along_k))
+    aligned = grid.storage_offset() % _RUN_ALIGNMENT == 0 and not any(
+        each % _RUN_ALIGNMENT for each in (*others, along_k)
+    )
     return grid if aligned and along_n == 1 else empty_groups(grid, list(grid.shape), grid.dtype).copy_(grid)
 
 

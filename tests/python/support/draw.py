@@ -2,9 +2,11 @@
 
 import math
 import random
+from dataclasses import replace
 
 import torch
 
+from support import four_bits
 from support.activity import check_each
 from support.formats import ACTIVATIONS, E4M3, FLOATS, FP8, MODES, OPERAND_PAIRS, SPANS
 from support.products import Case
@@ -77,6 +79,20 @@ def case(rng, activations=ACTIVATIONS):
         out_layout=layout(rng),
         term_layout=layout(rng),
     )
+
+
+def four_bit_case(rng):
+    """Most have the layouts that fast kernels read."""
+    drawn = case(rng)
+    drawn = replace(
+        drawn,
+        types=(rng.choice(four_bits.TOKEN_TYPES), rng.choice(four_bits.FORMATS)),
+        scalings=(rng.choice(["row", "tensor", "number", None]), None),
+        scale_layouts=(layout(rng), four_bits.BY_GROUPS if rng.random() < 0.8 else layout(rng)),
+    )
+    if rng.random() < 0.5:
+        return drawn
+    return replace(drawn, m=rng.randint(1, 40), k=8 * rng.randint(1, 400), batches=((), ()), amax=False)
 
 
 def rephrased(rng, case, inputs):

@@ -1,19 +1,20 @@
 """4-bit weights and their real values. The layout is spelt out here a second time, with no help from gemm8."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 import gemm8
-from support import reference
+from support import reference, tensors
 from support.formats import BF16, E4M3, FP16, FP32, ceil_div
-from support.tensors import Layout, place, uneven
+from support.tensors import Layout, blank, place, uneven
 
 E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # The element of a chunk of 32 that each of its nibbles holds, from the lowest bits of its first word on.
 NIBBLE_ORDER = [8 * (nibble % 4) + 2 * word + nibble // 4 for word in range(4) for nibble in range(8)]
+BY_GROUPS = Layout(transposed=True)  # as `quantize` lays scales out
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ FORMATS = (
     Format("uint4", 128, FP16),
     Format("uint4", None, FP32),
 )
+TOKEN_TYPES = (BF16, FP16, E4M3)
 
 
 def packed(codes):
@@ -74,9 +76,11 @@ def steps(q):
 
 
 def real(q):
-    """The float64 values of a `Quantized4`, or of a (gate, up) pair of them, one above the other."""
+    """The float64 values of any weight, or of a (gate, up) pair of them, one above the other."""
     if isinstance(q, tuple):
         return torch.cat([real(half) for half in q], -2)
+    if not isinstance(q, gemm8.Quantized4):
+        return tensors.real(q)
     if q.transposed:
         return real(q.mT).mT
     codes = codes_of(q)
@@ -85,11 +89,11 @@ def real(q):
     return (codes.double() - (8 if q.zeros is None else for_each_element(q, q.zeros))) * steps(q)
 
 
-def weight(shape, format, device, scale_layout=Layout(transposed=True), codes=None):  # noqa: B008 - it is frozen
-    """[..., N, K] of random codes, in poisoned memory, that keeps its input's size. Integers' scales have both signs."""
+def weight(shape, format, device, scale_layout=BY_GROUPS, codes=None):
+    """[..., N, K] of random codes, in poisoned memory, that keeps its input's size. Integers' scales have any sign."""
     k = shape[-1]
     codes = torch.randint(16, shape, dtype=torch.uint8, device=device) if codes is None else codes
-    grid = (*shape[:-1], ceil_div(k, format.group_size) if format.group_size else 1)
+    grid = _grid(shape, format)
     size, zeros, factor = 0.25 / math.sqrt(max(k, 1)), None, None
     if format == MXFP4:
         scale = (uneven(grid, device, size).log2().round() + 127).to(torch.uint8).view(E8M0)
@@ -97,6 +101,8 @@ def weight(shape, format, device, scale_layout=Layout(transposed=True), codes=No
         scale, factor = uneven(grid, device, 100).to(E4M3), uneven((*shape[:-1], 1), device, size / 100)
     else:
         scale = (uneven(grid, device, size) * torch.randn(grid, device=device).sign()).to(format.scale_dtype)
+    if format.name != "e2m1" and grid[-1] > 2:
+        scale[..., ::5, 1] = 0
     if format.name == "uint4":
         zeros = place(torch.randint(16, grid, dtype=torch.uint8, device=device), scale_layout)
     return gemm8.Quantized4(
@@ -104,14 +110,25 @@ def weight(shape, format, device, scale_layout=Layout(transposed=True), codes=No
     )
 
 
-def product(a, b, accumulate="precise", inputs=BF16):
-    """a @ b, for the real values of tokens of the type `inputs` and of a 4-bit weight [..., K, N].
+def blank_weight(shape, format, device, scale_layout=BY_GROUPS):
+    """One with that layout, for the planner."""
+    grid, k = _grid(shape, format), shape[-1]
+    zeros = blank(grid, torch.uint8, device, scale_layout) if format.name == "uint4" else None
+    factor = blank((*shape[:-1], 1), FP32, device) if format == NVFP4 else None
+    data = blank((*shape[:-1], 16 * ceil_div(k, 32)), torch.uint8, device)
+    scale = blank(grid, format.scale_dtype, device, scale_layout)
+    return gemm8.Quantized4(data, scale, format.name, format.group_size, k, zeros, factor)
 
-    Unless the sum is "exact", a GPU's kernel may round each weight once to the type in which it meets the tokens.
-    """
-    result = reference.product(a, b, accumulate)
-    if accumulate == "exact" or not a.is_cuda:
-        return result
-    unit = torch.finfo(inputs).eps / 2
-    worst, typical = unit * (a.abs() @ b.abs()), unit * (a.square() @ b.square()).sqrt()
-    return replace(result, worst=result.worst + worst, typical=result.typical + typical)
+
+def _grid(shape, format):
+    return (*shape[:-1], ceil_div(shape[-1], format.group_size) if format.group_size else 1)
+
+
+def weight_error(inputs, device, accumulate="precise"):
+    """Unless the sum is "exact", a GPU's kernel may round each weight once to the type in which it meets the tokens."""
+    return torch.finfo(inputs).eps / 2 if device.type == "cuda" and accumulate != "exact" else 0.0
+
+
+def product(a, b, accumulate="precise", inputs=BF16):
+    """a @ b, for the real values of tokens of the type `inputs` and of a 4-bit weight [..., K, N]."""
+    return reference.product(a, b, accumulate, weight_error(inputs, a.device, accumulate))

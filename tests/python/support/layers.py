@@ -1,15 +1,16 @@
 """A call of `linear` or `mlp` described by plain values, and its check against the same steps in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 import gemm8
-from support import draw, reference, streams
+from support import draw, four_bits, reference, streams
 from support.activity import check_each, doing
 from support.compare import assert_same_bits, assert_within
-from support.formats import ACTIVATIONS, BF16, E4M3, EIGHT_BIT, FLOATS, FP32, GATED, INT8, SCALINGS, largest
-from support.tensors import ALIGNED, Brief, Layout, memory_of, normal, place, real, uneven, weight
+from support.formats import ACTIVATIONS, BF16, E4M3, EIGHT_BIT, FLOATS, FP16, FP32, GATED, INT8, SCALINGS, largest
+from support.four_bits import real
+from support.tensors import ALIGNED, Brief, Layout, memory_of, normal, place, uneven, weight
 
 NORMS = {"rms": reference.rms_norm, "layer": reference.layer_norm}
 
@@ -27,7 +28,7 @@ class LayerCase(Brief):
     x_type: torch.dtype = BF16
     deviation: float = 3  # of x; each token has between half and twice this, and the same for the mean
     mean: float = 1
-    weight_type: torch.dtype | None = E4M3  # None is x's type
+    weight_type: torch.dtype | four_bits.Format | None = E4M3  # None is x's type
     scaling: str = "row"
     input_scaling: str | None = "auto"  # or "static"
     activation: str | None = None
@@ -44,9 +45,13 @@ class LayerCase(Brief):
         return gemm8.linear if self.hidden is None else gemm8.mlp
 
     @property
+    def has_four_bits(self):
+        return isinstance(self.weight_type, four_bits.Format)
+
+    @property
     def quantized_type(self):
         """What the tokens are quantised to, if they are."""
-        if self.weight_type is None or self.input_scaling is None:
+        if self.weight_type is None or self.input_scaling in (None, self.has_four_bits and "auto"):
             return None
         return INT8 if self.weight_type == INT8 else E4M3
 
@@ -57,6 +62,8 @@ class LayerCase(Brief):
         def stored(rows, k):
             if self.weight_type is None:
                 return normal((rows, k), self.x_type, device, max(k, 1) ** -0.5)
+            if self.has_four_bits:
+                return four_bits.weight((rows, k), self.weight_type, device)
             return weight(rows, k, device, self.scaling, self.weight_type)
 
         def static_scale():
@@ -68,10 +75,11 @@ class LayerCase(Brief):
         x = torch.randn((*self.tokens, self.k), device=device) * deviations + means * self.mean
         gain, shift = (placed((self.k,), dtype, self.norm_layout) for dtype in (self.norm_weight, self.norm_bias))
         norms = {"rms": gemm8.RmsNorm(gain, self.eps), "layer": gemm8.LayerNorm(gain, shift, self.eps)}
+        static = "tensor" if self.has_four_bits else "auto"
         arguments = {
             "x": place(x.to(self.x_type), self.layout),
             "norm": norms.get(self.norm),
-            "input_scaling": "auto" if self.input_scaling == "static" else self.input_scaling,
+            "input_scaling": static if self.input_scaling == "static" else self.input_scaling,
             "input_scale": static_scale(),
             "activation": self.activation,
             "residual": placed((*self.tokens, self.n), self.residual, self.layout),
@@ -89,12 +97,14 @@ class LayerCase(Brief):
 
     def expected(self, arguments):
         tokens = self._multiplied_tokens(arguments)
+        inputs = self.quantized_type or self.x_type
+        error = four_bits.weight_error(inputs, arguments["x"].device) if self.has_four_bits else 0.0
         if self.hidden is None:
-            sums = tokens.times(real(arguments["weight"]).mT).plus(arguments["bias"]).activated(self.activation)
+            sums = tokens.times(real(arguments["weight"]).mT, error).plus(arguments["bias"]).activated(self.activation)
         else:
-            hidden = tokens.times(real(arguments["up"]).mT).plus(arguments["up_bias"]).activated(self.activation)
+            hidden = tokens.times(real(arguments["up"]).mT, error).plus(arguments["up_bias"]).activated(self.activation)
             hidden = self._multiplied_hidden_layer(hidden.stored_as(self.x_type), arguments["hidden_scale"])
-            sums = hidden.times(real(arguments["down"]).mT).plus(arguments["down_bias"])
+            sums = hidden.times(real(arguments["down"]).mT, error).plus(arguments["down_bias"])
         return sums.plus(arguments["residual"]).stored_as(self.out_type)
 
     def check(self, device):
@@ -166,4 +176,13 @@ def drawn_layer(rng):
         constant=rng.random() < 0.3,
         layout=draw.layout(rng),
         norm_layout=draw.layout(rng),
+    )
+
+
+def drawn_four_bit_layer(rng):
+    return replace(
+        drawn_layer(rng),
+        x_type=rng.choice([BF16, BF16, FP16]),
+        weight_type=rng.choice(four_bits.FORMATS),
+        input_scaling=rng.choice(["auto", "auto", "auto", None, "row", "row", "tensor", "static"]),
     )

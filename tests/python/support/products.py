@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import gemm8
-from support import reference
+from support import four_bits, reference
 from support.activity import doing
 from support.compare import assert_within
 from support.formats import E4M3, FP32, GATED, SPANS, grid_shape
@@ -22,7 +22,7 @@ class Case(Brief):
     m: int
     n: int  # the output's width
     k: int
-    types: tuple = (E4M3, E4M3)
+    types: tuple = (E4M3, E4M3)  # b's may be a 4-bit `Format`, which ignores b's scaling and layout
     scalings: tuple = ("row", "row")  # each a key of SPANS, "number" or None
     batches: tuple = ((), ())
     out_type: torch.dtype = FP32
@@ -40,6 +40,10 @@ class Case(Brief):
     term_layout: Layout = ALIGNED  # of the bias and the addend
 
     @property
+    def has_four_bits(self):
+        return isinstance(self.types[1], four_bits.Format)
+
+    @property
     def b_width(self):
         return self.n * (2 if self.activation in GATED else 1)
 
@@ -55,7 +59,7 @@ class Case(Brief):
         for side, (name, rows) in enumerate((("a", self.m), ("b", self.b_width))):
             parts = make_operand(side, (*self.batches[side], rows, self.k))
             arguments[name], arguments[f"scale_{name}"] = (
-                part.mT if name == "b" and torch.is_tensor(part) else part for part in parts
+                part.mT if name == "b" and hasattr(part, "mT") else part for part in parts
             )
         addend = self.out_type if self.addend == "out" else self.addend
         arguments["bias"] = self.bias and make_term((self.b_width,), self.bias)
@@ -64,7 +68,10 @@ class Case(Brief):
 
     def inputs(self, device):
         def make_operand(side, shape):
-            data, scale = operand(shape, self.types[side], self.scalings[side], device, max(self.k, 1) ** -0.25)
+            if side == 1 and self.has_four_bits:
+                return four_bits.weight(shape, self.types[1], device, self.scale_layouts[1]), None
+            deviation = 1 if self.has_four_bits else max(self.k, 1) ** -0.25
+            data, scale = operand(shape, self.types[side], self.scalings[side], device, deviation)
             scale = place(scale, self.scale_layouts[side]) if torch.is_tensor(scale) else scale
             return place(data, self.layouts[side]), scale
 
@@ -75,6 +82,8 @@ class Case(Brief):
         """Tensors of the right layout for the planner, made without launching anything."""
 
         def make_operand(side, shape):
+            if side == 1 and self.has_four_bits:
+                return four_bits.blank_weight(shape, self.types[1], device, self.scale_layouts[1]), None
             scaling, scale = self.scalings[side], None
             if scaling in SPANS:
                 scale = blank(grid_shape(shape, scaling), FP32, device, self.scale_layouts[side])
@@ -100,6 +109,9 @@ class Product:
         self.inputs = case.inputs(device)
         self.inputs |= change(self.inputs)
         unscaled = {name: self.inputs[name] for name in self.inputs.keys() - {"out_scale", "constant_b", "backend"}}
+        if case.has_four_bits:
+            unscaled["b"] = four_bits.real(unscaled["b"])
+            unscaled["weight_error"] = four_bits.weight_error(case.types[0], device, case.accumulate)
         self._before_out_scale = reference.scaled_mm(**unscaled)
         self.expected = self._before_out_scale.scaled(1 / (case.out_scale or 1)).stored_as(case.out_type)
         if case.constant_b and device.type == "cuda":
