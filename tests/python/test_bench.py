@@ -218,9 +218,10 @@ def test_suites_have_their_published_sizes():
         "drop-ins": 71,
         "invariant": 40,
         "moe-train": 6,
+        "moe-triton": 12,
         "four-bits": 52,
     }
-    assert sizes == products | others | {"train": 4, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 4, "cpu": 12}
+    assert sizes == products | others | {"train": 4, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 28, "cpu": 12}
 
 
 def test_repack_operands_have_the_awkward_layouts(monkeypatch):
@@ -450,7 +451,8 @@ class TestSweep:
         status, rows = swept(tmp_path, device, suite, "--constant-b")
         output = capsys.readouterr().out
         assert status == 0, output
-        assert sum(row["is_default"] == "1" for row in rows) == sum(len(table.cases) for table in SUITES[suite])
+        cases = [case for table in SUITES[suite] for case in table.cases if isinstance(case, ProductCase)]
+        assert sum(row["is_default"] == "1" for row in rows) == len(cases)
         assert all(row["ok"] == "1" and float(row["measured_us"]) > 0 and float(row["peer_us"]) > 0 for row in rows)
         assert f"{suite}: peer / default " in output
 

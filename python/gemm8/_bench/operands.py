@@ -17,16 +17,17 @@ from gemm8._ops import planner
 from gemm8._ops.activations import is_gated
 from gemm8._ops.operands import Activation, Operand
 from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import FOUR_BIT_DTYPES
 from gemm8._timing import data
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "bf16": torch.bfloat16, "fp32": torch.float32}
-# Each one's type and group size.
+# Each one's format and group size.
 FOUR_BITS = {
-    "int4": (torch.int4, 128),
-    "uint4": (torch.uint4, 128),
-    "int4-32": (torch.int4, 32),
-    "mxfp4": (torch.float4_e2m1fn_x2, 32),
-    "nvfp4": (torch.float4_e2m1fn_x2, 16),
+    "int4": ("int4", 128),
+    "uint4": ("uint4", 128),
+    "int4-32": ("int4", 32),
+    "mxfp4": ("e2m1", 32),
+    "nvfp4": ("e2m1", 16),
 }
 # Rounding to bf16 costs 2e-3, and a peer that splits K may round every partial sum. A lost step of K costs over 8e-2.
 TOLERANCE = 1e-2
@@ -118,14 +119,14 @@ def weight_bytes(type_name: str) -> float:
     """For each element. With 4 bits, the scales are no longer negligible."""
     if type_name not in FOUR_BITS:
         return DTYPES[type_name].itemsize
-    dtype, group_size = FOUR_BITS[type_name]
-    return 0.5 + {torch.int4: 2, torch.uint4: 3}.get(dtype, 1) / group_size
+    name, group_size = FOUR_BITS[type_name]
+    return 0.5 + {"int4": 2, "uint4": 3, "e2m1": 1}[name] / group_size
 
 
 def stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
     if type_name in FOUR_BITS:
-        dtype, group_size = FOUR_BITS[type_name]
-        return gemm8.quantize(x, "group", dtype, group_size=group_size)
+        name, group_size = FOUR_BITS[type_name]
+        return gemm8.quantize(x, "group", FOUR_BIT_DTYPES[name], group_size=group_size)
     return x if type_name == "bf16" else gemm8.quantize(x, scaling, DTYPES[type_name])
 
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 from gemm8._error import Error
 
-FOUR_BIT_FORMATS = {torch.int4: "int4", torch.uint4: "uint4", torch.float4_e2m1fn_x2: "e2m1"}
+FOUR_BIT_FORMATS: dict[torch.dtype, str] = {torch.int4: "int4", torch.uint4: "uint4", torch.float4_e2m1fn_x2: "e2m1"}  # type: ignore[attr-defined]
 FOUR_BIT_DTYPES = {name: dtype for dtype, name in FOUR_BIT_FORMATS.items()}
 # Of the order of the codes in their bytes. Whatever stores those bytes stores this too.
 LAYOUT_VERSION = 1
@@ -176,7 +176,8 @@ def pack(codes: Tensor) -> Tensor:
     """Byte 2i + h of a chunk holds its codes 16h + i and 16h + i + 8."""
     padded = torch.nn.functional.pad(codes & 15, (0, -codes.shape[-1] % _CHUNK))
     low, high = padded.unflatten(-1, (padded.shape[-1] // _CHUNK, 2, 2, 8)).unbind(-2)
-    return (low | high << 4).mT.contiguous().flatten(-3)
+    pairs: Tensor = low | high << 4
+    return pairs.mT.contiguous().flatten(-3)
 
 
 def empty_groups(like: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
