@@ -13,6 +13,10 @@ add_library(gemm8_portable_kernels OBJECT
   repack/copy.cu)
 
 add_library(gemm8_hopper_kernels OBJECT
+  hopper/menu/four_bits_bf16.cu
+  hopper/menu/four_bits_fp16.cu
+  hopper/menu/four_bits_e4m3.cu
+  hopper/menu/turned_weight_only.cu
   hopper/menu/wide_e4m3.cu
   hopper/menu/wide_e4m3_scaled.cu
   hopper/menu/wide_chained.cu

@@ -16,11 +16,13 @@ CUtensorMap tensor_map(void* data, int element_bytes, std::array<std::int64_t, 3
   const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                         : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapSwizzle swizzle = !swizzled                      ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : box[0] * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                    : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 3, data, whole, strides, box_sizes, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, 3, data, whole, strides, box_sizes, unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
   return map;
 }

@@ -79,6 +79,8 @@ Layouts layouts_read(const Problem& problem, const DeviceInfo& device) {
     all.strided_addend &= own.strided_addend;
     all.needs_widened_tokens |= own.needs_widened_tokens;
     all.beats_widening |= own.beats_widening;
+    all.lacks_fp8_product |= own.lacks_fp8_product;
+    all.aligned_groups |= own.aligned_groups;
     all.as_given |= own.as_given;
   }
   return all;

@@ -34,7 +34,9 @@ struct Layouts {
   bool strided_addend = true;  // false if the addend needs N contiguous
   // For FP8 tokens under `Accumulate::exact`: whether it needs a 16-bit copy, or ends sooner than one is worth.
   bool needs_widened_tokens = false, beats_widening = false;
-  bool as_given = false;  // never repack its operands
+  bool lacks_fp8_product = false;  // for these weights, so that FP8 tokens need that copy in every mode
+  bool aligned_groups = false;     // whether `GroupScales` need N contiguous, with each group's run on 16 bytes
+  bool as_given = false;           // never repack its operands
 };
 
 /// One way to compute products. The problems that it sees are folded, not empty, and, except in `reads`,

@@ -32,11 +32,10 @@ const char* why_unreadable(const Matrix& operand, int rows, int k, const Layouts
 }
 
 bool reads_row_major(const Problem& problem, const Layouts& read) {
-  Matrix transposed = problem.weights[0].b;
-  std::swap(transposed.row_stride, transposed.col_stride);
+  const Matrix by_columns = transposed(problem.weights[0].b);
   return read.row_major_strip > 0 && problem.n % read.row_major_strip == 0 && problem.k > 1 &&
-         std::ranges::count(transposed.batch_strides, 0) == kMaxBatchRank &&
-         !why_unreadable(transposed, problem.k, problem.n, read);
+         std::ranges::count(by_columns.batch_strides, 0) == kMaxBatchRank &&
+         !why_unreadable(by_columns, problem.k, problem.n, read);
 }
 
 const char* why_repack_a(const Problem& problem, const Layouts& read) {
@@ -49,6 +48,12 @@ const char* why_repack_a(const Problem& problem, const Layouts& read) {
   if (const char* reason = why_unreadable(as_given.a, as_given.rows_of_a(), problem.k, read)) return reason;
   // Otherwise each batch entry would read all the weights again, and might get other bits than the contiguous tensor.
   return packed.m > as_given.m ? "its batch axes do not continue its rows" : nullptr;
+}
+
+bool has_aligned_runs(const Matrix& grid, int rows, int groups, const Layouts& read) {
+  Matrix runs = transposed(grid);
+  if (rows == 1) runs.col_stride = 1;
+  return !grid.present || !read.aligned_groups || !why_unreadable(runs, groups, rows, read);
 }
 
 bool widens_a(Problem problem, const DeviceInfo& device, bool copied_anyway) {
@@ -112,16 +117,21 @@ Matrix Temporary::in(void* workspace) const {
 }
 
 Copy Repack::apply(Matrix& member, Device device, const Batch& batch, void* workspace) const {
-  Copy copy{
-      .device = device, .m = rows_, .k = cols_, .batch = batch, .from = member, .to = copy_.in(workspace), .scale = {}};
+  Copy copy{.device = device,
+            .m = rows_,
+            .k = cols_,
+            .batch = batch,
+            .from = turned(member),
+            .to = copy_.in(workspace),
+            .scale = {}};
   for (int axis = 0; axis < batch.rank; ++axis) {
     if (member.batch_strides[axis] != 0) continue;
     copy.batch.count /= batch.sizes[axis];
     copy.batch.sizes[axis] = 1;
   }
   fold(copy);
-  const bool constant_along_k = member.col_stride == 0 && cols_ == 1;
-  member = copy_.in(workspace);
+  const bool constant_along_k = !by_columns_ && member.col_stride == 0 && cols_ == 1;
+  member = turned(copy_.in(workspace));
   if (constant_along_k) member.col_stride = 0;
   return copy;
 }
@@ -139,6 +149,12 @@ std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, Wor
     if (reads_operands && reason && !reads_row_major(problem, read))
       repacks.emplace_back(problem, weight.b, weight.b.dtype, problem.n, k, workspace,
                            text("repack b", part, ": ", reason));
+    GroupScales& groups = problem.groups[side];
+    for (const auto& [grid, name] : {std::pair(&groups.scales, "scales"), std::pair(&groups.zeros, "zero points")})
+      if (reads_operands && !has_aligned_runs(*grid, problem.n, groups.count(k), read))
+        repacks.emplace_back(problem, *grid, grid->dtype, problem.n, groups.count(k), workspace,
+                             text("repack b's ", name, part, ": they do not lie along N in runs aligned to 16 bytes"),
+                             true);
     widen(problem, weight.scale, "scale_b", weight.b.format(), problem.n, k, workspace, repacks);
   }
   if (!repacks.empty()) problem.constant_b = false;  // the promise does not cover what this call writes
@@ -152,7 +168,10 @@ std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, Wor
                          "repack addend: N is not its contiguous axis");
   if (!reads_operands) return repacks;
   const char* reason = why_repack_a(problem, read);
-  if (widens_a(problem, device, reason != nullptr))
+  if (is_fp8(problem.a.dtype) && read.lacks_fp8_product)
+    repacks.emplace_back(problem, problem.a, DType::bf16, problem.rows_of_a(), k, workspace,
+                         "widen a to bf16: b's groups are too short for the FP8 tensor cores");
+  else if (widens_a(problem, device, reason != nullptr))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.rows_of_a(), k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");
   else if (reason)

@@ -29,19 +29,25 @@ struct Temporary {
   Matrix in(void* workspace) const;
 };
 
+inline Matrix transposed(Matrix matrix) {
+  std::swap(matrix.row_stride, matrix.col_stride);
+  return matrix;
+}
+
 /// Replaces one matrix of an operation with a packed copy.
 class Repack {
  public:
-  /// Also makes the replacement in `operation`, of which `member` is a part.
+  /// Also makes the replacement in `operation`, of which `member` is a part. A copy `by_columns` has those contiguous.
   template <class Operation>
   Repack(Operation& operation, Matrix& member, DType dtype, int rows, int cols, WorkspaceLayout& workspace,
-         std::string explanation)
+         std::string explanation, bool by_columns = false)
       : member_offset_(reinterpret_cast<char*>(&member) - reinterpret_cast<char*>(&operation)),
-        copy_(Temporary::packed(member, dtype, operation.batch, rows, cols, workspace)),
-        rows_(rows),
-        cols_(cols),
+        rows_(by_columns ? cols : rows),
+        cols_(by_columns ? rows : cols),
+        by_columns_(by_columns),
+        copy_(Temporary::packed(member, dtype, operation.batch, rows_, cols_, workspace)),
         explanation_(std::move(explanation)) {
-    member = copy_.layout;
+    member = turned(copy_.layout);
   }
 
   /// Points the operation at the copy, and returns the work that fills it.
@@ -54,10 +60,12 @@ class Repack {
 
  private:
   Copy apply(Matrix& member, Device device, const Batch& batch, void* workspace) const;
+  Matrix turned(const Matrix& matrix) const { return by_columns_ ? transposed(matrix) : matrix; }
 
   std::ptrdiff_t member_offset_;
+  int rows_, cols_;  // of the copy as it lies
+  bool by_columns_;
   Temporary copy_;
-  int rows_, cols_;
   std::string explanation_;
 };
 

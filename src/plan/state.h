@@ -77,7 +77,11 @@ inline Problem layout_of(const Problem& problem) {
       operand.data = aligned_bytes + 1;
   };
   mark(layout.a, problem.a);
-  for (int side = 0; side < 2; ++side) mark(layout.weights[side].b, problem.weights[side].b);
+  for (int side = 0; side < 2; ++side) {
+    mark(layout.weights[side].b, problem.weights[side].b);
+    mark(layout.groups[side].scales, problem.groups[side].scales);
+    mark(layout.groups[side].zeros, problem.groups[side].zeros);
+  }
   return layout;
 }
 

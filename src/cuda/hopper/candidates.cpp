@@ -31,7 +31,7 @@ struct Proposer {
     config.band = problem.segmented() ? 1 : std::clamp(kBandTokens / variant.tile_m / items.down, 1, items.along_m);
 
     const int steps = ceil_div(ceil_div(problem.usual_k(), variant.step_k()), config.splits);
-    const int step_bytes = weight_bytes_in_step(config);
+    const int step_bytes = weight_bytes_in_step(variant, config);
     int budget = kSharedBytesLimit, wanted = kMaxStages;
     config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
     if (variant.skinny()) {
@@ -79,7 +79,8 @@ struct Proposer {
     const int steps = ceil_div(problem.k, variant.step_k());
     std::int64_t last_tiles = 0;
     // Fewer rows than wgmma has let every multiprocessor take an equal share of the weight.
-    for (int rows = variant.tile_n - kWgmmaRows + 16; rows <= variant.tile_n; rows += 8 * problem.projections()) {
+    const int granule = row_granule(variant) * problem.projections();
+    for (int rows = round_up(variant.tile_n - kWgmmaRows + 16, granule); rows <= variant.tile_n; rows += granule) {
       Config config{.kernel = name, .tile_n = rows};
       const std::int64_t tiles = Items(variant, problem, config).count;
       // Whether such clusters fit depends on the number of tokens.

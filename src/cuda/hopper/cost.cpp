@@ -55,13 +55,33 @@ struct Launch {
                   (splits_last_wave ? 1 : items.cluster)),
         tiles(std::ceil(all_tiles / config.blocks)),
         tokens(std::min<double>(segments.rows, variant.tile_m)),
-        token_rows(std::min(problem.m, variant.tile_m) * (variant.widens() ? 2 : 1)) {}
+        token_rows(std::min(problem.m, variant.tile_m) * variant.token_boxes()),
+        weight_rows(1.0 * config.tile_n * variant.weight_row_bytes() / kRowBytes) {}
+
+  /// A constant that counts only where weights are widened.
+  double if_widened(double cost) const { return variant.widens() ? cost : 1; }
+
+  /// See `CostModel` for the unit.
+  double widening() const {
+    if (!variant.four_bits()) return is_fp8(variant.b) ? model.widen_e4m3_cost : 1;
+    if (is_fp8(variant.a)) return model.widen_4_bits_to_fp8_cost;
+    const double costs[]{1, model.widen_short_groups_cost, model.widen_mxfp4_cost, model.widen_nvfp4_cost};
+    return model.widen_4_bits_cost * costs[static_cast<int>(codes_of(problem))];
+  }
+
+  /// A warpgroup's time to add a step's sums to fp32, where weights are widened.
+  double adding_spans() const {
+    const int spans = variant.sum == Sum::chained                                         ? 0
+                      : variant.four_bits() && codes_of(problem) == Codes::short_integers ? 4
+                                                                                          : 1;
+    return model.widen_span_per_token * variant.tile_m * spans;
+  }
 
   double memory() const {
     const double m = segments.rows, n = problem.n, k = problem.usual_k();
     const double out_bytes = size_of(problem.out.dtype) + (problem.addend.present ? size_of(problem.addend.dtype) : 0);
     const double bytes =
-        segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * size_of(variant.b) +
+        segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * format_of(variant.b).bits / 8 +
                             m * n * out_bytes * model.output_memory_cost);
     return bytes / model.memory_mb_per_us * (segments.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
            1e6;
@@ -84,7 +104,8 @@ struct Launch {
   /// L2's work for a step of a row, which is more where the rows' pitch makes it straddle two cache lines.
   double lines_of(const Matrix& operand) const {
     const std::int64_t pitch = std::max(operand.row_stride, operand.col_stride) * size_of(operand.dtype);
-    const auto aligned_share = static_cast<double>(std::gcd(pitch, kRowBytes)) / kRowBytes;
+    const int row_bytes = is_four_bit(operand.dtype) ? variant.weight_row_bytes() : kRowBytes;
+    const auto aligned_share = static_cast<double>(std::gcd(pitch, row_bytes)) / row_bytes;
     return operand.row_stride == 0 ? 1 : 1 + model.straddled_line_cost * (1 - aligned_share);
   }
 
@@ -116,6 +137,12 @@ struct Launch {
       return slower(model.wide_step + model.wide_step_scaled * scaling,
                     (model.wide_step_per_column + model.scaling_per_column * scaling) * width +
                         (model.scaling_per_part * scaling + model.wide_per_part) * parts);
+    if (variant.widens()) {
+      const double tensor = model.widen_per_column * width * variant.token_boxes();
+      const double own = (model.widen_tiled_work * widening() + adding_spans()) * variant.tile_n / kWgmmaRows;
+      return slower(tensor + model.widen_tiled_unhidden * own,
+                    variant.rows() == kWgmmaRows ? model.widen_lone_latency * widening() : own);
+    }
     if (variant.rows() == kWgmmaRows)
       return model.lone_step + (model.lone_step_per_token + model.lone_scaling_per_token * scaling) * variant.tile_m;
     return slower(model.turned_step * parts,
@@ -133,29 +160,31 @@ struct Launch {
                                  ? round_up(problem.m, variant.tile_m) - problem.m
                                  : 0;
     const double load_per_row = variant.rows() == kWgmmaRows ? model.lone_load_per_row : model.tiled_load_per_row;
-    const double loads =
-        slower(std::max(straddling(), load_per_row * (variant.tile_n + model.token_load_cost * token_rows)) +
-                   model.zero_row * zero_rows,
-               steps > config.stages || tiles > 1 ? latency / (config.stages - 1) : 0);
+    const double loads = slower(std::max(straddling(), load_per_row * if_widened(model.widen_tiled_loads_cost) *
+                                                           (variant.tile_n + model.token_load_cost * token_rows)) +
+                                    model.zero_row * zero_rows,
+                                steps > config.stages || tiles > 1 ? latency / (config.stages - 1) : 0);
     const bool one_row_of_tiles = items.along_m * items.down == 1;
     const double rows_from_l2 =
-        variant.tile_n * lines_of(problem.weights[0].b) * (items.down > 1 ? model.shared_weights_cost : 1) +
+        weight_rows * lines_of(problem.weights[0].b) * (items.down > 1 ? model.shared_weights_cost : 1) +
         token_rows * lines_of(problem.a) * (one_row_of_tiles ? model.common_tokens_cost : model.tokens_cost) *
             (items.across > 2   ? model.tokens_by_four_cost
              : items.across > 1 ? model.shared_tokens_cost
                                 : 1);
     // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
     const double crowding = items.cluster > 1 && busy > 0.5 ? busy + (1 - busy) * model.crowding : busy;
-    const double from_l2 = model.l2_per_row * rows_from_l2 * std::pow(crowding, model.crowding_power) *
-                           (tiles > 1 ? model.later_waves_l2_cost : 1) *
+    const double from_l2 = model.l2_per_row * if_widened(model.widen_tiled_l2_cost) * rows_from_l2 *
+                           std::pow(crowding, model.crowding_power) * (tiles > 1 ? model.later_waves_l2_cost : 1) *
                            (config.splits > 1 && !splits_last_wave ? model.split_l2_cost : 1) *
                            (1 + model.readers_cost * std::log2(std::clamp(items.along_m, 1, 8)));
     // A long product runs at the power limit, where each row from L2 costs some of the clock.
     const double rows_moved =
-        variant.tile_n * lines_of(problem.weights[0].b) / items.down + token_rows * lines_of(problem.a) / items.across;
-    const double heat = (tiles > 1 ? model.power_per_row : model.one_wave_power_per_row) * rows_moved * busy;
+        weight_rows * lines_of(problem.weights[0].b) / items.down + token_rows * lines_of(problem.a) / items.across;
+    const double heat = (tiles > 1 ? model.power_per_row : model.one_wave_power_per_row) * rows_moved * busy *
+                        if_widened(model.widen_tiled_heat_cost);
     const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2 + heat;
-    const double between = (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
+    const double between = if_widened(model.widen_tiled_between_cost) *
+                           (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
                                            : model.turned_tile + model.turned_tile_per_column * width);
     // `turned` leaves a tile's stores to the producer, and the next tile's steps must be long enough to hide them.
     const double unhidden_stores =
@@ -175,7 +204,8 @@ struct Launch {
                                                         : model.turned_start;
     const double drain =
         (variant.wide() ? model.drain_per_column : model.turned_drain_per_column) * width * tokens / variant.tile_m;
-    double time = start + slower(work, memory() * (tiles > 1 ? 1 : model.one_wave_memory_cost)) + drain +
+    double time = start * if_widened(model.widen_tiled_start_cost) +
+                  slower(work, memory() * (tiles > 1 ? 1 : model.one_wave_memory_cost)) + drain +
                   finish * model.last_finish_cost + model.tiled_per_block * config.blocks -
                   head_start(1, model.tiled_head_start, model.tiled_whole_head_start);
     if (tokens <= kWarpRows && variant.wide()) time += model.few_tokens;
@@ -198,15 +228,21 @@ struct Launch {
     double together = std::ceil(fill);  // on the busiest multiprocessor
     if (together < resident) together += model.doubling_up * std::pow(fill / together, 4);
 
-    const double latency = model.step_latency + model.step_latency_per_token * variant.tile_m +
-                           (variant.widens() ? model.widening_latency : 0);
-    const double work = slower(warpgroups * (model.step_work + (variant.widens() ? model.widening_work : 0) +
-                                             (variant.scales_steps() ? model.scaling_per_token * variant.tile_m : 0)),
+    const double latency =
+        model.step_latency + model.step_latency_per_token * variant.tile_m +
+        (variant.widens() ? model.widen_skinny_latency * widening() +
+                                model.widen_skinny_latency_per_token * variant.tile_m + adding_spans()
+                          : 0);
+    const double own = model.step_work +
+                       (variant.widens() ? model.widen_skinny_work * widening() + adding_spans() : 0) +
+                       (variant.scales_steps() ? model.scaling_per_token * variant.tile_m : 0);
+    const double tensor = model.widen_skinny_per_token * variant.tile_m / 2 * variant.token_boxes();
+    const double work = slower(warpgroups * (variant.widens() ? slower(own, tensor) : own),
                                std::max(straddling(), model.load_per_row * (config.tile_n + token_rows)));
-    const double from_l2 =
-        all_tiles * steps * (model.l2_weight_cost * config.tile_n + token_rows) * kRowBytes / model.l2_mb_per_us / 1e6;
-    const double epilogue =
-        model.skinny_tile + model.skinny_tile_per_token * tokens * (1 + model.skinny_finish_cost * finishing());
+    const double from_l2 = if_widened(model.widen_skinny_l2_cost) * all_tiles * steps *
+                           (model.l2_weight_cost * weight_rows + token_rows) * kRowBytes / model.l2_mb_per_us / 1e6;
+    const double epilogue = model.skinny_tile + model.skinny_tile_per_token * if_widened(model.widen_skinny_tile_cost) *
+                                                    tokens * (1 + model.skinny_finish_cost * finishing());
     const double busiest =
         tiles * slower(steps * latency + epilogue, together * (steps * work + model.epilogue_not_hidden * epilogue));
 
@@ -215,7 +251,9 @@ struct Launch {
                                       (1 + model.unevenness * (together * tiles * multiprocessors / all_tiles - 1))) *
                       (fill > resident || overflows ? 1 + kSecondWave : 1);
     if (resident == 1) time += model.skinny_lone_start;
-    if (items.cluster > 1) time += model.exchange + model.exchange_per_token * tokens * warpgroups * together;
+    if (items.cluster > 1)
+      time += if_widened(model.widen_skinny_exchange_cost) *
+              (model.exchange + model.exchange_per_token * tokens * warpgroups * together);
     if (config.blocks > 2 * multiprocessors && fill <= resident)
       time -= model.stagger_gain * -std::expm1(-steps / model.stagger_steps);
     time += model.narrow_rows * (variant.tile_n - config.tile_n) / kWgmmaRows;
@@ -240,8 +278,8 @@ struct Launch {
   bool splits_last_wave;
   double steps;  // for each tile
   Segments segments;
-  double all_tiles, tiles;  // in all, and for each block
-  double tokens, token_rows;
+  double all_tiles, tiles;                 // in all, and for each block
+  double tokens, token_rows, weight_rows;  // the last two count a step's rows of 128 bytes
 };
 
 }  // namespace

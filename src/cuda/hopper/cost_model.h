@@ -89,9 +89,7 @@ struct CostModel {
   // A step of `skinny`.
   double step_latency = 0.0741;
   double step_latency_per_token = 0.00149;
-  double widening_latency = 0.237;
   double step_work = 0.0322;
-  double widening_work = 0.14;
   double scaling_per_token = 0.00196;
   double load_per_row = 0.000476;
   // Around its steps.
@@ -109,6 +107,31 @@ struct CostModel {
   double skinny_per_block = 0.000361;
   double skinny_memory_cost = 0.973;  // beside `wide`'s
   double unevenness = 0.204;          // of a multiprocessor's share of memory's rate, when some have more to read
+
+  // Weights that are widened in registers. A warpgroup's step of 8-bit integers is the unit of that work.
+  double widen_e4m3_cost = 1.1;
+  double widen_4_bits_cost = 0.8;
+  double widen_4_bits_to_fp8_cost = 0.9;
+  double widen_short_groups_cost = 1.6;  // beside that of a whole step's, as are the next two
+  double widen_mxfp4_cost = 1.6;
+  double widen_nvfp4_cost = 2;
+  double widen_span_per_token = 0.00045;  // to add a span's sums to fp32
+  double widen_per_column = 0.0023;       // the tensor cores' time for each of the tokens' boxes
+  double widen_tiled_work = 0.12;
+  double widen_tiled_unhidden = 0.1;  // the share of that work in which the tensor cores idle
+  double widen_lone_latency = 0.2;
+  double widen_tiled_loads_cost = 1;  // beside those of other operands, as are the next four
+  double widen_tiled_l2_cost = 0.7;
+  double widen_tiled_heat_cost = 1;
+  double widen_tiled_between_cost = 1.3;
+  double widen_tiled_start_cost = 1.1;
+  double widen_skinny_latency = 0.237;
+  double widen_skinny_latency_per_token = 0.0015;
+  double widen_skinny_work = 0.14;
+  double widen_skinny_per_token = 0.0023;
+  double widen_skinny_l2_cost = 1;  // these too
+  double widen_skinny_exchange_cost = 1;
+  double widen_skinny_tile_cost = 1;
 
   // The next kernel's gain from room beside this one, and more if there is room for all its blocks.
   double tiled_head_start = 0.00434;

@@ -8,10 +8,12 @@
 
 namespace gemm8::detail::hopper {
 
-/// Where a step of an operand lies. The map of a row-major weight has a strip's columns, K and the strips as its axes.
-__device__ __forceinline__ ptx::Coordinates at_k(ptx::Coordinates start, int k, bool row_major) {
-  return row_major ? ptx::Coordinates{0, k, start.row / kStrip}
-                   : ptx::Coordinates{start.col + k, start.row, start.batch};
+/// Where a step of an operand lies. The map of a row-major weight has a strip's columns, K and the strips as its axes,
+/// and that of a 4-bit one counts bytes.
+template <class V>
+__device__ __forceinline__ ptx::Coordinates at_k(ptx::Coordinates start, int k, bool weights) {
+  if (V::variant().row_major && weights) return {0, k, start.row / kStrip};
+  return {start.col + (V::variant().four_bits() && weights ? k >> 1 : k), start.row, start.batch};
 }
 
 /// One warp's box of the first tile. `index` is its place among the four `FirstBox`es.
@@ -65,7 +67,7 @@ class FirstLoad {
  private:
   __device__ Steps steps() const { return block_.params.schedule.steps(blockIdx.y, block_.rank); }
   __device__ ptx::Coordinates at(int step, ptx::Coordinates start) const {
-    return at_k(start, (steps().first + step) * V::variant().step_k(), V::variant().row_major && weights_);
+    return at_k<V>(start, (steps().first + step) * V::variant().step_k(), weights_);
   }
 
   const Block& block_;

@@ -12,7 +12,7 @@ template <class V>
 __device__ __forceinline__ void gather_tokens(const Block& block) {
   constexpr Variant kVariant = V::variant();
   constexpr int kTokens = kVariant.tile_m, kPiece = 16, kRowsAtOnce = 32 * kPiece / kRowBytes;
-  constexpr int kBoxes = kVariant.widens() ? 2 : 1;  // see `Source`
+  constexpr int kBoxes = kVariant.token_boxes();
   const Params& params = block.params;
   const Matrix& tokens = params.problem.a;
   const auto pitch = static_cast<unsigned>(tokens.row_stride * size_of(kVariant.a) / kPiece);
@@ -65,21 +65,18 @@ __device__ __forceinline__ void gather_tokens(const Block& block) {
 
 /// Their scales go to the tile's header. The headers' own producer has no registers to spare for it.
 template <class V>
-__device__ __forceinline__ void gather_token_scales(const Block& block) {
+__device__ __forceinline__ void gather_token_scales(const Block& block, const Tile& tile, Ring& headers) {
   const Params& params = block.params;
   const Vector& scale = params.terms.vectors[kTokenScales];
-  Ring ring = block.header_ring();
-  block.for_each_item([&](const WorkItem& item, auto) {
-    const SharedAddress to = block.header(ring.slot()) + params.shared.token_scales;
-    ring.wait_until_empty();
+  const SharedAddress to = block.header(headers.slot()) + params.shared.token_scales;
+  headers.wait_until_empty();
 #pragma unroll 1
-    for (int index = lane_index(); index < min(V::variant().tile_m, item.tile.end - item.tile.row); index += 32) {
-      const char* from = scale.data ? address_in(scale, 0, params.gathered[item.tile.row + index]) : nullptr;
-      ptx::shared_pointer<float>(to)[index] = from ? *reinterpret_cast<const float*>(from) : scale.value;
-    }
-    ptx::arrive(ring.full());
-    ring.advance();
-  });
+  for (int index = lane_index(); index < min(V::variant().tile_m, tile.end - tile.row); index += 32) {
+    const char* from = scale.data ? address_in(scale, 0, params.gathered[tile.row + index]) : nullptr;
+    ptx::shared_pointer<float>(to)[index] = from ? *reinterpret_cast<const float*>(from) : scale.value;
+  }
+  ptx::arrive(headers.full());
+  headers.advance();
 }
 
 }  // namespace gemm8::detail::hopper

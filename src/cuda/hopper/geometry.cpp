@@ -100,6 +100,20 @@ Schedule make_schedule(const Variant& variant, const Problem& problem, const Con
           .steps_in_group = problem.cuts_k() ? variant.steps_per_group() : 0};
 }
 
+GroupLayout make_group_layout(const Variant& variant, const Problem& problem) {
+  const GroupScales& groups = problem.groups[0];
+  const Codes codes = codes_of(problem);
+  const int runs = runs_in_step(codes), size = size_of(groups.scales.dtype), count = runs * variant.tile_n;
+  return {.codes = codes,
+          .scales_are_fp16 = groups.scales.dtype == DType::fp16,
+          .runs = runs,
+          .run_k = variant.step_k() / runs,
+          .shift = groups.shift,
+          .scale_bytes = size,
+          .zeros = groups.zeros.present ? count * size : 0,
+          .bytes = count * (size + groups.zeros.present)};
+}
+
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config) {
   const Items items(variant, problem, config);
   const bool one_tile_each = items.count * items.cluster <= config.blocks;
@@ -119,11 +133,11 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
   layout.header_bytes = std::exchange(end, 0);
 
   layout.stages = config.stages;
-  layout.tokens_in_stage = config.tile_n * kRowBytes;
-  layout.stage_bytes = layout.tokens_in_stage + variant.tile_m * kRowBytes * (variant.widens() ? 2 : 1);
+  layout.tokens_in_stage = config.tile_n * variant.weight_row_bytes();
+  layout.stage_bytes = layout.tokens_in_stage + variant.tile_m * kRowBytes * variant.token_boxes();
   take(layout.stages * layout.stage_bytes);
   // wgmma reads all of its rows, also where a tile uses fewer.
-  const int read_by_wgmma = end - layout.stage_bytes + variant.tile_n * kRowBytes;
+  const int read_by_wgmma = end - layout.stage_bytes + variant.tile_n * variant.weight_row_bytes();
 
   if (variant.skinny()) {
     const int octets = ceil_div(std::min(problem.m, variant.tile_m), kOctet),
@@ -154,8 +168,9 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
     layout.outbox_pitch = layout.outboxes_in_stages ? layout.stage_bytes : variant.tile_m * kRowBytes;
     layout.epilogue = layout.outboxes_in_stages ? layout.tokens_in_stage : take(boxes * layout.outbox_pitch);
   }
-  if (variant.scales_steps()) {
-    layout.step_scales_bytes = round_up(4 * (variant.row_scales() + variant.column_scales()), 8);
+  if (variant.stages_scales()) {
+    layout.step_scales_bytes = variant.four_bits() ? make_group_layout(variant, problem).bytes
+                                                   : round_up(4 * (variant.row_scales() + variant.column_scales()), 8);
     layout.step_scales = take(layout.stages * layout.step_scales_bytes);
   }
   // A second header lets a short tile's reads overlap the tile before, where there is room.
@@ -170,7 +185,8 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
 }
 
 int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget) {
-  const int least_stage_bytes = (config.tile_n + variant.tile_m) * kRowBytes;
+  const int least_stage_bytes =
+      config.tile_n * variant.weight_row_bytes() + variant.tile_m * variant.token_boxes() * kRowBytes;
   config.stages = std::min(kMaxStages, budget / least_stage_bytes);
   while (config.stages > 0 && make_shared_layout(variant, problem, config).bytes > budget) --config.stages;
   return config.stages;
@@ -183,7 +199,7 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
   const bool tile_fits = variant.skinny()
                              ? within(config.tile_n, variant.tile_n - kWgmmaRows + 1, variant.tile_n) &&
                                    (config.share == Share::nothing || may_share_scales(problem, config)) &&
-                                   config.tile_n % (kSwizzleRows * problem.projections()) == 0
+                                   config.tile_n % (row_granule(variant) * problem.projections()) == 0
                              : config.tile_n == variant.tile_n && config.share != Share::scales &&
                                    (config.splits == 1 || (variant.wide() && config.share == Share::nothing));
   if (!tile_fits || !within(config.splits, 1, std::min(kMaxSplits, steps_of(variant, problem)))) return false;

@@ -19,9 +19,12 @@ inline bool decodes_in_a_chain(const Problem& problem) {
   return problem.chained && problem.batch.rank == 0 && problem.m <= 32;
 }
 
+/// What a tile has of each projection is a multiple of these. A run of zero points comes in pieces of 16 bytes.
+inline int row_granule(const Variant& variant) { return variant.four_bits() ? 16 : kSwizzleRows; }
+
 /// Of the whole grid, counting once those that several blocks read.
-inline int weight_bytes_in_step(const Config& config) {
-  return std::max(1, config.blocks / config.band) * config.tile_n * kRowBytes;
+inline int weight_bytes_in_step(const Variant& variant, const Config& config) {
+  return std::max(1, config.blocks / config.band) * config.tile_n * variant.weight_row_bytes();
 }
 
 /// Counted in 64 bits, since a problem may have more items than a `Schedule` can hold.
@@ -42,6 +45,7 @@ bool holds_whole_groups(const Variant& variant, const Problem& problem, const Co
 /// so.
 Output describe_output(const Variant& variant, const Problem& problem, const Config& config);
 Schedule make_schedule(const Variant& variant, const Problem& problem, const Config& config);
+GroupLayout make_group_layout(const Variant& variant, const Problem& problem);
 SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, const Config& config);
 /// The deepest pipeline that fits in `budget` bytes; the configuration's own depth is ignored.
 int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget);

@@ -19,7 +19,7 @@ __device__ __forceinline__ void init_barriers(const Block& block, int warp) {
   constexpr Variant kVariant = V::variant();
   constexpr int kWarps = kVariant.consumer_threads() / 32;
   if (!ptx::elect_one()) return;
-  block.stage_ring().init(warp, kWarps, 2 + (kVariant.scales_steps() ? 32 : 0), kWarps * block.sharers());
+  block.stage_ring().init(warp, kWarps, 2 + (kVariant.stages_scales() ? 32 : 0), kWarps * block.sharers());
   block.header_ring().init(kWarps - 1 - warp, kWarps, (!kVariant.scales_steps() && block.gathers ? 3 : 2) * 32,
                            kVariant.consumer_threads());
   if (block.clustered() && warp < (kVariant.skinny() ? 1 : kExchangeBarriers))
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(V::variant().threads(), V::variant().resident_
   constexpr int kConsumerWarps = kVariant.consumer_threads() / 32;
   // Producers hand the registers that they do not need to the consumers.
   constexpr int kRegisters = 65536 / kVariant.resident_blocks() / kVariant.threads() / 8 * 8;
-  constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled ? 56 : 40;
+  constexpr int kProducerRegisters = kVariant.sum == Sum::group_scaled || kVariant.four_bits() ? 56 : 40;
   constexpr int kConsumerRegisters = kRegisters + (kRegisters - kProducerRegisters) * 4 / kConsumerWarps;
 
   const int warp = warp_index();
@@ -144,9 +144,9 @@ void add_wide(Entries& entries) {
 }
 
 /// Table rows for `turned`, one for each number of tokens.
-template <Sum S, int WeightRows, int... Tokens>
+template <DType A, DType B, Sum S, int WeightRows, int... Tokens>
 void add_turned(Entries& entries) {
-  (entries.push_back(entry<Compiled<Family::turned, DType::e4m3, DType::e4m3, Tokens, WeightRows, S>>()), ...);
+  (entries.push_back(entry<Compiled<Family::turned, A, B, Tokens, WeightRows, S>>()), ...);
 }
 
 /// Table rows for `skinny`, one for each number of tokens.

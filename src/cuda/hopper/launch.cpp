@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "core/four_bits.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
@@ -53,30 +54,30 @@ void describe_tokens(Params& params, const Variant& variant) {
   // TMA is slow to fill rows past the edge with zeros, and there is no need: whatever those rows hold reaches only
   // sums that are never stored. So a ragged last tile gets a smaller box.
   const int rows = std::min(variant.tile_m, problem.m);
-  const Extent box{pieces > 1 ? round_up(ceil_div(rows, pieces), kSwizzleRows) : rows,
+  const int along_k = variant.token_boxes(), along_m = ceil_div(pieces, along_k);
+  const Extent box{along_m > 1 ? round_up(ceil_div(rows, along_m), kSwizzleRows) : rows,
                    format_of(variant.a).elements_in(kRowBytes)};
   params.last_tile_row = INT32_MAX;
   if (problem.gathered.present) {
     params.gathered = {reinterpret_cast<const int*>(problem.gathered.data), problem.a_rows - 1};
     return;
   }
-  source.boxes = variant.widens() ? 2 : 1;
-  source.bytes = source.boxes * pieces * box.rows * kRowBytes;
+  source.boxes = along_k;
+  source.bytes = along_k * along_m * box.rows * kRowBytes;
   encode_map(params, kTokenMap, problem.a, {problem.m, problem.k}, box);
-  const auto box_at = [&](int row, int col, int stage_row) {
-    return Box{static_cast<std::int16_t>(row), static_cast<std::int16_t>(col),
-               static_cast<std::uint16_t>(params.shared.tokens_in_stage + stage_row * kRowBytes), kTokenMap, 0};
+  const auto box_at = [&](int row, int half) {
+    return Box{static_cast<std::int16_t>(row), static_cast<std::int16_t>(half * box.cols),
+               static_cast<std::uint16_t>(params.shared.tokens_in_stage + (half * variant.tile_m + row) * kRowBytes),
+               kTokenMap, 0};
   };
   if (pieces > 1) {
     std::array<Box, kMulticastRanks> boxes{};
-    for (int i = 0; i < pieces; ++i) {
-      const int row = std::min(i * box.rows, round_up(rows, kSwizzleRows) - box.rows);  // the last ones may overlap
-      boxes[i] = box_at(row, 0, row);
-    }
+    for (int i = 0; i < pieces; ++i)  // the last ones may overlap
+      boxes[i] = box_at(std::min(i / along_k * box.rows, round_up(rows, kSwizzleRows) - box.rows), i % along_k);
     return share_out(source, boxes, (pieces - 1) * schedule.down);
   }
-  source.box[0] = box_at(0, 0, 0);
-  source.box[1] = box_at(0, box.cols, variant.tile_m);
+  source.box[0] = box_at(0, 0);
+  source.box[1] = box_at(0, 1);
   if (const int rest = problem.m % variant.tile_m; rest > 0 && problem.m > variant.tile_m && !problem.segmented()) {
     params.last_tile_row = problem.m - rest;
     params.last_tile_bytes = source.boxes * rest * kRowBytes;
@@ -89,23 +90,24 @@ void describe_weights(Params& params, const Variant& variant, const Config& conf
   Source& source = params.sources[1];
   const bool multicast = params.schedule.down > 1;
   source.boxes = multicast || problem.gated() ? 2 : 1;
-  source.bytes = config.tile_n * kRowBytes;
+  source.bytes = config.tile_n * variant.weight_row_bytes();
   source.read_once = problem.segmented() ? 3 * problem.usual_rows() <= 2 * variant.tile_m
                                          : Items(variant, problem, config).along_m == 1 &&
                                                (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
-  const Extent box{config.tile_n / source.boxes, variant.step_k()};
+  const Extent box{config.tile_n / source.boxes, variant.weight_row_bytes() / size_of(variant.b)};
+  const int columns = variant.four_bits() ? ceil_div(problem.k, kChunkCodes) * kChunkBytes : problem.k;
   for (int side = 0; side < problem.projections(); ++side) {
     Matrix b = problem.weights[side].b;
     if (variant.row_major) std::swap(b.row_stride, b.col_stride);
     encode_map(params, side ? kUpMap : kWeightMap, b,
-               variant.row_major ? Extent{problem.k, kStrip, problem.n / kStrip} : Extent{problem.n, problem.k},
+               variant.row_major ? Extent{problem.k, kStrip, problem.n / kStrip} : Extent{problem.n, columns},
                variant.row_major ? Extent{box.cols, kStrip, box.rows / kStrip} : box);
   }
   source.constant = problem.constant_b;
   source.box[0].map = kWeightMap;
   source.box[1].map = problem.gated() ? kUpMap : kWeightMap;
   source.box[1].row = static_cast<std::int16_t>(problem.gated() ? 0 : box.rows);
-  source.box[1].offset = box.rows * kRowBytes;
+  source.box[1].offset = box.rows * variant.weight_row_bytes();
   if (multicast) share_out(source, {source.box[0], source.box[1]}, 1);
 }
 
@@ -113,7 +115,7 @@ int steps_in(const Params& params, float share) {
   return static_cast<int>(share * static_cast<float>(params.schedule.steps_each));
 }
 
-void describe_release(Params& params, const Config& config) {
+void describe_release(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
   // Under a limit on the SMs, the next kernel would settle on those that were left free.
   const float overlap = problem.limits_blocks() ? -1 : problem.overlap;
@@ -123,7 +125,7 @@ void describe_release(Params& params, const Config& config) {
   // A kernel that starts early fills its ring while this one still needs all of memory's rate, and has nothing left to
   // ask for in the gap between the two. So it starts about when this one's last loads are on their way.
   constexpr int kBytesLeft = 8 << 20;
-  const int step = params.schedule.steps_each - kBytesLeft / weight_bytes_in_step(config);
+  const int step = params.schedule.steps_each - kBytesLeft / weight_bytes_in_step(variant, config);
   if (step <= 0 && params.schedule.entries <= params.schedule.clusters) return;
   params.first_loads.releases_at_once = false;
   params.release_step = std::clamp(step, 0, params.schedule.steps_each - 1);
@@ -153,11 +155,11 @@ FirstBox first_box(const Params& params, bool weights, int index, int rank) {
 }
 
 /// See `read_ahead`.
-void describe_reading_ahead(Params& params, const Config& config) {
+void describe_reading_ahead(Params& params, const Variant& variant, const Config& config) {
   constexpr int kBytesAtFirst = 6 << 20, kBytesInL2 = 8 << 20;
   constexpr int kBytesIn16Ns = 70'000;  // somewhat above memory's rate, since a sleep lasts longer than it is asked to
   FirstLoads& first_loads = params.first_loads;
-  const int bytes = weight_bytes_in_step(config);
+  const int bytes = weight_bytes_in_step(variant, config);
   const auto at_most_255 = [](int count) { return static_cast<std::uint8_t>(std::min(count, 255)); };
   first_loads.stages =
       std::clamp((kBytesAtFirst + bytes / 2) / bytes, 1, std::min(params.shared.stages, params.schedule.steps_each));
@@ -181,11 +183,12 @@ void describe_first_loads(Params& params, const Variant& variant, const Config& 
   constexpr int kColumnsAtFirst = 512;  // enough for `wide` to multiply while the next stages arrive
   const int most = std::min(params.shared.stages, params.schedule.steps_each);
   first_loads.stages = variant.skinny()
-                           ? std::min(most, std::max(4, kBytesInFlight / weight_bytes_in_step(config)))
+                           ? std::min(most, std::max(4, kBytesInFlight / weight_bytes_in_step(variant, config)))
                            : std::min(most, ceil_div(kColumnsAtFirst * 128, variant.tile_m * variant.tile_n));
   first_loads.paces = first_loads.stages < most;
   first_loads.prefetch_steps = problem.prefetch < 0 ? config.prefetch_steps : steps_in(params, problem.prefetch);
-  if (variant.skinny() && problem.constant_b && decodes_in_a_chain(problem)) describe_reading_ahead(params, config);
+  if (variant.skinny() && problem.constant_b && decodes_in_a_chain(problem))
+    describe_reading_ahead(params, variant, config);
   for (int rank = 0; rank < kMulticastRanks; ++rank)
     for (int i = 0; i < 4; ++i) params.first_boxes[rank][i] = first_box(params, i >= 2, i % 2, rank);
 }
@@ -257,10 +260,11 @@ void launch(const Entry& entry, const Problem& problem, const Config& config, co
   params.problem = problem;
   params.schedule = make_schedule(variant, problem, config);
   params.shared = make_shared_layout(variant, problem, config);
+  if (variant.four_bits()) params.groups = make_group_layout(variant, problem);
   params.weight_rows = config.tile_n;
   params.fills_step_scales = !problem.scale_a.present || !problem.weights[0].scale.present ||
                              (problem.gated() && !problem.weights[1].scale.present);
-  describe_release(params, config);
+  describe_release(params, variant, config);
   describe_tokens(params, variant);
   describe_weights(params, variant, config);
   if (problem.gathered.present) params.maps[kTokenMap] = params.maps[kWeightMap];  // every block prefetches it

@@ -6,13 +6,14 @@
 namespace gemm8::detail::hopper {
 
 /// A box's place for one tile.
+template <class V>
 struct PlacedBox {
-  __device__ ptx::Coordinates at(int k) const { return at_k(start, k, row_major); }
+  __device__ ptx::Coordinates at(int k) const { return at_k<V>(start, k, weights); }
 
   const CUtensorMap& map;
   ptx::Coordinates start;
   int offset;
-  bool row_major;
+  bool weights;
 };
 
 /// One operand's loads for one tile.
@@ -32,7 +33,7 @@ struct Feed {
   /// Calls `use(load)` with the one `load(stage, k, barrier)` that fits, so that a loop in it has no choice to make.
   template <class Use>
   __device__ __forceinline__ void with_loader(Use&& use) const {
-    const auto load = [&](const PlacedBox& box, SharedAddress stage, int k, SharedAddress barrier) {
+    const auto load = [&](const PlacedBox<V>& box, SharedAddress stage, int k, SharedAddress barrier) {
       ptx::load_box(stage + box.offset, box.map, box.at(k), barrier, policy);
     };
     if (multicast)
@@ -51,17 +52,17 @@ struct Feed {
   bool both;
   int bytes;
   std::uint64_t policy;
-  PlacedBox first, second;
+  PlacedBox<V> first, second;
 
  private:
-  __device__ PlacedBox place(const Params& params, const Tile& tile, bool weights, int index) const {
+  __device__ PlacedBox<V> place(const Params& params, const Tile& tile, bool weights, int index) const {
     const Box& box = source.box[index];
     const MapIndex map = last ? kLastTokenMap : box.map;
     return {
         params.maps[map],
         {box.col, box.row + (weights ? tile.col : min(tile.row, params.last_tile_row)), map_batch(params, tile, map)},
         box.offset,
-        V::variant().row_major && weights};
+        weights};
   }
 };
 
@@ -77,7 +78,7 @@ __device__ __forceinline__ void read_ahead(const Block& block, const Feed<V>& fe
     __nanosleep(16 * first_loads.pause_16ns);
     if (ptx::has_completed(ring.full(0), 0)) return;
     const bool has_room = step < block.params.shared.stages;
-    const auto request = [&](const PlacedBox& box) {
+    const auto request = [&](const PlacedBox<V>& box) {
       if (has_room)
         ptx::load_box(block.stage(step) + box.offset, box.map, box.at(ahead), ring.full(), feed.policy);
       else

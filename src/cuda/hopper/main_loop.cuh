@@ -10,9 +10,10 @@
 //   widen_and_...      the same two ways, for weights that pass through registers to be widened
 #pragma once
 
-#include "cuda/hopper/pipeline.cuh"
+#include <utility>
+
+#include "cuda/hopper/widened_weights.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::hopper {
 
@@ -22,9 +23,10 @@ class MainLoop {
   static constexpr bool kWide = kVariant.wide(), kScaled = kVariant.scales_steps();
   static constexpr DType kRowType = kWide ? kVariant.a : kVariant.b, kColumnType = kWide ? kVariant.b : kVariant.a;
   static constexpr int kRows = kVariant.rows(), kColumns = kVariant.columns();
-  static constexpr int kPartColumns = kVariant.part_columns();
+  static constexpr int kPartColumns = kVariant.part_columns(), kParts = kVariant.row_parts();
   static constexpr int kGranule = kVariant.scale_granule();
   static constexpr bool kChained = kVariant.sum == Sum::chained, kWidens = kVariant.widens();
+  static constexpr bool kFourBits = kVariant.four_bits();
 
   static constexpr ptx::Transposed kTransposed = !kVariant.row_major ? ptx::Transposed::neither
                                                  : !kWide            ? ptx::Transposed::rows
@@ -79,8 +81,10 @@ class MainLoop {
         widen_and_chain(total, steps.count);
       else if constexpr (kChained)
         chain(total, steps.count);
+      else if constexpr (kFourBits)
+        widen_four_bits(total, steps.count);
       else if constexpr (kWidens)
-        widen_and_promote(total, steps.count);
+        widen_and_promote<EightBitWeights<V>>(total, steps.count);
       else
         promote_in_series(total, steps.count);
     }
@@ -156,11 +160,11 @@ class MainLoop {
   }
 
   /// Waits for `partial`, leaving the `Later` commits of wgmmas that followed it in flight. Adds it, scaled, to the
-  /// columns of `total` from `First` on, or overwrites them if it `Opens` the tile. After the last columns, no wgmma
-  /// reads the stage any more, so it is freed.
-  template <int Later, int First = 0, bool Opens = false>
+  /// columns of `total` from `First` on, or overwrites them if it `Opens` the tile. After the last columns of the last
+  /// span, no wgmma reads the stage any more, so it `Frees` that.
+  template <int Later, int First = 0, bool Opens = false, bool Frees = First + kPartColumns == kColumns>
   __device__ __forceinline__ void promote(Accumulators& total, Partial& partial, const Scales& scales, int slot) const {
-    constexpr bool kReadsStage = kScaled && kGranule == 1, kFrees = First + kPartColumns == kColumns;
+    constexpr bool kReadsStage = kScaled && kGranule == 1;
     // With a scale for each of wgmma's columns, `turned` works out its factors while the wgmmas still run.
     constexpr bool kPrepares = kScaled && kVariant.turned();
     float prepared[kPrepares ? kPartColumns / 4 : 1];
@@ -175,7 +179,7 @@ class MainLoop {
     }
     ptx::wgmma_wait<Later>();
     ptx::pin(partial);
-    if (kFrees && !kReadsStage) release(slot);
+    if (Frees && !kReadsStage) release(slot);
 #pragma unroll
     for (int i = 0; i < kPartColumns / 2; i += 4) {
       const int column = First + 2 * i;
@@ -183,15 +187,15 @@ class MainLoop {
       const float2 pair = kReadsStage ? ptx::load_pair(scales.columns + 4 * column) : float2{granule, granule};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float factor = kPrepares ? prepared[i / 2 + j % 2]
-                             : kScaled ? (j & 2 ? scales.bottom : scales.top) * (j & 1 ? pair.y : pair.x)
-                                       : 1;
+        const float factor = kPrepares              ? prepared[i / 2 + j % 2]
+                             : kScaled || kFourBits ? (j & 2 ? scales.bottom : scales.top) * (j & 1 ? pair.y : pair.x)
+                                                    : 1;
         float& sum = total[column / 2 + j];
         sum = partial[i + j] * factor + (Opens ? 0 : sum);
       }
     }
     if (Opens) ptx::pin(total);  // otherwise the compiler delays this copy, keeps both arrays alive, and spills
-    if (kFrees && kReadsStage) {
+    if (Frees && kReadsStage) {
       __syncwarp();
       release(slot);
     }
@@ -269,44 +273,37 @@ class MainLoop {
     for (; left > 0; --left) promote_series<1>(total);
   }
 
-  /// Half a stage of this thread's weights, widened into the registers that wgmma reads. It wants two neighbours along
-  /// K in each register, and the next two from another lane, so the loads are of two bytes.
-  __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], int slot, int half) const {
-    const int row = threadIdx.x / 32 * kWarpRows + lane_index() / 4;
-    const SharedAddress start =
-        block_.base + slot * block_.params.shared.stage_bytes + row * kRowBytes + row % 8 * 16 + lane_index() % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const SharedAddress address =
-          (start ^ (4 * half + i / 4) * 16) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
-      pairs[i] = widen_pair<kRowType, kColumnType>(*ptx::shared_pointer<std::uint16_t>(address));
-    }
-  }
-
-  __device__ __forceinline__ void multiply_widened(Partial& partial, std::uint32_t (&pairs)[16], const Stage& stage,
-                                                   int half, bool accumulate) const {
-    const auto columns = stage.columns + half * kColumns * kRowBytes;
-    ptx::pin(pairs);
+  /// Starts the wgmmas of a piece of K, whose weights are in `registers`.
+  template <int Registers>
+  __device__ __forceinline__ static void multiply_widened(Partial& sums, std::uint32_t (&registers)[Registers],
+                                                          const Stage& stage, int piece, bool accumulate) {
+    ptx::pin(registers);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma<kColumnType>(partial, pairs + 4 * i, columns + 32 * i, accumulate || i > 0);
+    for (int i = 0; i < Registers / 4; ++i) {
+      const int byte = (piece * Registers / 4 + i) * 32, box = byte / kRowBytes;
+      ptx::wgmma<kColumnType>(sums, registers + 4 * i,
+                              stage.columns + (box * kVariant.tile_m * kRowBytes + byte % kRowBytes),
+                              accumulate || i > 0);
+    }
     ptx::wgmma_commit();
   }
 
-  /// Each half of a step is widened while the half before it is multiplied.
+  /// Each piece is widened while the one before it is multiplied.
   __device__ __forceinline__ void widen_and_chain(Accumulators& total, int left) {
-    std::uint32_t halves[2][16];
+    const EightBitWeights<V> weights(block_);
+    std::uint32_t pieces[2][16];
     ptx::pin(total);
     int previous = -1;
 #pragma unroll 1
     do {
       const Stage stage = next_stage();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        widen(halves[half], stage.slot, half);
-        multiply_widened(total, halves[half], stage, half, true);
+      for (int i = 0; i < 2 * kParts; ++i) {
+        weights.widen(pieces[i % 2], {stage.slot, i / 2}, i % 2);
+        multiply_widened(reinterpret_cast<Partial*>(total)[i / 2], pieces[i % 2], stage, i % 2, true);
         ptx::wgmma_wait<1>();
-        if (half == 0 && previous >= 0) release(previous);
+        if (i == 0 && previous >= 0) release(previous);
       }
       previous = stage.slot;
     } while (--left > 0);
@@ -315,25 +312,55 @@ class MainLoop {
     release(previous);
   }
 
-  /// The same, but each step's sum is scaled and added to fp32.
+  /// The same, but each span's sum is scaled and added to fp32. Meanwhile another warpgroup has the tensor cores.
+  template <class Weights>
   __device__ __forceinline__ void widen_and_promote(Accumulators& total, int left) {
-    std::uint32_t first_half[16], second_half[16];
-    Stage stage = next_stage();
-    widen(first_half, stage.slot, 0);
+    constexpr int kPieces = kVariant.step_k() / Weights::kPiece, kInSpan = Weights::kSpan / Weights::kPiece;
+    const Weights weights(block_);
+    std::uint32_t pieces[2][Weights::kPiece * size_of(kColumnType) / 8];
+    Stage next = next_stage();
+    weights.widen(pieces[0], {next.slot, 0}, 0);
 #pragma unroll 1
     do {
-      const int slot = stage.slot;
+      const Stage stage = next;
       Partial partial;
-      ptx::pin(partial);
-      multiply_widened(partial, first_half, stage, 0, false);
-      widen(second_half, slot, 1);
-      multiply_widened(partial, second_half, stage, 1, true);
-      const Scales scales = scales_in(slot);
-      if (left > 1) stage = next_stage();
-      ptx::wgmma_wait<1>();
-      widen(first_half, stage.slot, 0);  // unused after the last step, which is cheaper than a branch among the wgmmas
-      promote<0>(total, partial, scales, slot);
+      const auto run_piece = [&]<int Index>() __attribute__((always_inline)) {
+        constexpr int kPart = Index / kPieces, kPiece = Index % kPieces, kNext = (Index + 1) % (kParts * kPieces);
+        constexpr bool kStarts = kPiece % kInSpan == 0, kEnds = (kPiece + 1) % kInSpan == 0;
+        if constexpr (kStarts) ptx::pin(partial);
+        multiply_widened(partial, pieces[Index % 2], stage, kPiece, !kStarts);
+        Scales scales{};
+        if constexpr (kEnds && kFourBits) {
+          scales.top = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 0);
+          scales.bottom = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 1);
+        } else if constexpr (kEnds) {
+          scales = scales_in(stage.slot);
+        }
+        if (kNext == 0 && left > 1) next = next_stage();
+        if constexpr (!kStarts) ptx::wgmma_wait<1>();
+        // Unused after the last step, which is cheaper than a branch among the wgmmas.
+        weights.widen(pieces[kNext % 2], {kNext == 0 ? next.slot : stage.slot, kNext / kPieces}, kNext % kPieces);
+        if constexpr (kEnds) promote<0, kPart * kPartColumns, false, kNext == 0>(total, partial, scales, stage.slot);
+      };
+      [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
+        (run_piece.template operator()<Index>(), ...);
+      }(std::make_integer_sequence<int, kParts * kPieces>());
     } while (--left > 0);
+  }
+
+  __device__ __forceinline__ void widen_four_bits(Accumulators& total, int steps) {
+    using enum Codes;
+    const Codes codes = block_.params.groups.codes;
+    if (kVariant.a == DType::e4m3 || codes == integers) [[likely]] {
+      widen_and_promote<FourBitWeights<V, integers>>(total, steps);
+    } else if constexpr (kVariant.a != DType::e4m3) {
+      if (codes == short_integers)
+        widen_and_promote<FourBitWeights<V, short_integers>>(total, steps);
+      else if (codes == mxfp4)
+        widen_and_promote<FourBitWeights<V, mxfp4>>(total, steps);
+      else
+        widen_and_promote<FourBitWeights<V, nvfp4>>(total, steps);
+    }
   }
 
   const Block& block_;
@@ -341,8 +368,8 @@ class MainLoop {
   ptx::TileDescriptor rows_, columns_;
   SharedAddress release_;
   bool releases_;
-  int row_[1]{static_cast<int>(threadIdx.x) / 32 * kWarpRows + lane_index() / 4};  // the first of this thread's two
-  Stage stage_{0, rows_, columns_};                                                // the next turn's
+  int row_[1]{own_row()};
+  Stage stage_{0, rows_, columns_};  // the next turn's
   Scales scales_{};
 };
 

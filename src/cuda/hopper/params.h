@@ -70,6 +70,17 @@ struct SharedLayout {
   int bytes;  // in all
 };
 
+/// 4-bit weights' scales in a stage: for each of `runs` stretches of K, one for each weight row. Any zero points follow
+/// in the same order.
+struct GroupLayout {
+  Codes codes;
+  bool scales_are_fp16;
+  int runs, run_k, shift;  // the last as in `GroupScales`
+  int scale_bytes;
+  int zeros;  // from the first scale, or 0 if there are none
+  int bytes;  // in all
+};
+
 /// A tensor map has one batch axis, but a product may have six, some of them broadcast. So the map's axis steps by the
 /// greatest common divisor of the batch strides, and these are the strides in units of that.
 using BatchSteps = int[kMaxBatchRank];
@@ -93,8 +104,8 @@ struct Box {
   std::uint8_t receivers;  // a bit for each rank, if it is multicast
 };
 
-/// How one operand arrives. A block loads two boxes when it is a gate and an up projection, or when 16-bit tokens meet
-/// 8-bit weights and so have twice the bytes in a step. If it is multicast, each block loads the one box of its rank.
+/// How one operand arrives. A block loads two boxes when it is a gate and an up projection, or for a variant's two
+/// `token_boxes`. If it is multicast, each block loads the one box of its rank.
 struct Source {
   int bytes;  // that arrive in each step, from this block's loads and its partners'
   std::uint8_t boxes;
@@ -189,6 +200,7 @@ struct Params {
   bool fills_step_scales;  // whether an operand's scale is a number, which is written to every stage once
   Output output;
   Terms terms;
+  GroupLayout groups;
   Problem problem;
 
   /// Says whether there is a bias from `shared`, which is in the constant cache already.

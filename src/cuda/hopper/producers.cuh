@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/gather_tokens.cuh"
+#include "cuda/hopper/load_groups.cuh"
 #include "cuda/hopper/load_headers.cuh"
 #include "cuda/hopper/load_operands.cuh"
 #include "cuda/hopper/load_step_scales.cuh"
@@ -24,8 +25,11 @@ __device__ __forceinline__ void produce(const Block& block, Producer role) {
     load_headers<V>(block);
   } else if constexpr (V::variant().scales_steps()) {
     load_step_scales<V>(block);
+  } else if constexpr (V::variant().four_bits()) {
+    load_groups<V>(block);
   } else if (block.gathers) [[unlikely]] {
-    gather_token_scales<V>(block);
+    Ring headers = block.header_ring();
+    block.for_each_item([&](const WorkItem& item, auto) { gather_token_scales<V>(block, item.tile, headers); });
   } else {
     prefetch_weight_scales(block);
   }

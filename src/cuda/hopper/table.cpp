@@ -19,8 +19,11 @@ constexpr const char* kFamilyNames[]{"wide", "skinny", "turned"};
 
 std::string name_of(const Variant& variant) {
   return text(kFamilyNames[static_cast<int>(variant.family)], '_', variant.a,
-              variant.a == variant.b ? "" : text('_', variant.b), '_', variant.tile_m, 'x', variant.tile_n,
-              kSumNames[static_cast<int>(variant.sum)], variant.row_major ? "_row_major" : "");
+              variant.a == variant.b ? ""
+              : variant.four_bits()  ? "_4bit"
+                                     : text('_', variant.b),
+              '_', variant.tile_m, 'x', variant.tile_n, kSumNames[static_cast<int>(variant.sum)],
+              variant.row_major ? "_row_major" : "");
 }
 
 class HopperKernel final : public Kernel {
@@ -33,13 +36,21 @@ class HopperKernel final : public Kernel {
     const Variant& variant = entry_.variant;
     const bool transposes = variant.row_major && variant.b == problem.weights[0].b.dtype && !problem.gated() &&
                             !problem.scales_vary_along_k();
-    return {
-        .row_major_strip = transposes ? kStrip : 0, .strided_addend = variant.skinny(), .needs_widened_tokens = true};
+    return {.row_major_strip = transposes ? kStrip : 0,
+            .strided_addend = variant.skinny(),
+            .needs_widened_tokens = true,
+            // With shorter groups, adding each one's sum to fp32 takes longer than 16-bit products do.
+            .lacks_fp8_product = problem.has_four_bits() && codes_of(problem) != Codes::integers,
+            .aligned_groups = true};
   }
 
   const char* why_not(const Problem& problem) const override {
     const Variant& variant = entry_.variant;
-    if (problem.a.dtype != variant.a || problem.weights[0].b.dtype != variant.b) return "is for other types";
+    if (problem.a.dtype != variant.a ||
+        (problem.has_four_bits() ? DType::int4 : problem.weights[0].b.dtype) != variant.b)
+      return "is for other types";
+    if (variant.four_bits() && is_fp8(variant.a) && codes_of(problem) != Codes::integers)
+      return "needs one scale for each step";
     if (problem.k == 0) return "needs a K above 0";
     if (variant.row_major != problem.weights_are_row_major()) return "is for the other layout of b";
     if (std::max({problem.m, problem.n, problem.k}) > kLargestSize || !within_tma_limits(problem.a, problem.batch) ||
@@ -131,7 +142,8 @@ void add_kernels(KernelTable& table) {
   // Batch-invariant products get the first kind of kernel that serves them, so those for any number of tokens lead.
   for (const auto add :
        {add_wide_e4m3, add_wide_e4m3_scaled, add_wide_e5m2, add_wide_chained, add_skinny_e4m3, add_skinny_other_types,
-        add_skinny_weight_only, add_row_major, add_turned_64, add_turned_128, add_turned_256})
+        add_skinny_weight_only, add_row_major, add_turned_64, add_turned_128, add_turned_256, add_turned_weight_only,
+        add_four_bits_bf16, add_four_bits_fp16, add_four_bits_e4m3})
     add(entries);
   for (const Entry& entry : entries) table.push_back(std::make_unique<HopperKernel>(entry));
 }

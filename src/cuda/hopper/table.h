@@ -25,6 +25,10 @@ void add_row_major(Entries& entries);
 void add_skinny_e4m3(Entries& entries);
 void add_skinny_other_types(Entries& entries);
 void add_skinny_weight_only(Entries& entries);
+void add_turned_weight_only(Entries& entries);
+void add_four_bits_bf16(Entries& entries);
+void add_four_bits_fp16(Entries& entries);
+void add_four_bits_e4m3(Entries& entries);
 
 void add_kernels(KernelTable& table);
 

@@ -95,14 +95,21 @@ __device__ __forceinline__ void store_matrices(SharedAddress row, const std::uin
                : "memory");
 }
 
-__device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t* pairs) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(row)
-               : "memory");
+/// Without `four`, a load or a store moves only the first two.
+__device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t* pairs, bool four = true) {
+  if (four)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(row)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1])
+                 : "r"(row)
+                 : "memory");
 }
 
-/// The same two, but each matrix is transposed on its way. Without `four`, they move only the first two.
+/// The same two, but each matrix is transposed on its way.
 __device__ __forceinline__ void store_transposed(SharedAddress row, const std::uint32_t* pairs, bool four) {
   if (four)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),

@@ -137,13 +137,17 @@ __device__ __forceinline__ void pin(T (&registers)[N]) {
       WGMMA(N, R, "k32.f32.e5m2.e5m2", inputs, keep, ", 1, 1", "+f", "l"(rows.bits()));                  \
   }
 
-// `rows` holds 16-bit pairs at (row, k), (row + 8, k), (row, k + 8) and (row + 8, k + 8), with k = 2 * (t % 4).
+// `rows` holds 16-bit pairs at (row, k), (row + 8, k), (row, k + 8) and (row + 8, k + 8), with k = 2 * (t % 4). In
+// e4m3 the bytes lie in the same places.
 #define FROM_REGISTERS(N, R, inputs, keep)                                                               \
   template <DType Type>                                                                                  \
   __device__ __forceinline__ void wgmma(float (&d)[R], const std::uint32_t* rows, TileDescriptor columns, \
                                         bool accumulate) {                                               \
     if constexpr (Type == DType::bf16)                                                                   \
       WGMMA(N, R, "k16.f32.bf16.bf16", inputs, keep, ", 1, 1, 0", "+f",                                  \
+            "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                                     \
+    else if constexpr (Type == DType::e4m3)                                                              \
+      WGMMA(N, R, "k32.f32.e4m3.e4m3", inputs, keep, ", 1, 1", "+f",                                     \
             "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                                     \
     else                                                                                                 \
       WGMMA(N, R, "k16.f32.f16.f16", inputs, keep, ", 1, 1, 0", "+f",                                    \
@@ -180,7 +184,9 @@ FROM_REGISTERS(8, 4, "{%4, %5, %6, %7}, %8", "%9")
 FROM_REGISTERS(16, 8, "{%8, %9, %10, %11}, %12", "%13")
 FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20", "%21")
 FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+FROM_REGISTERS(96, 48, "{%48, %49, %50, %51}, %52", "%53")
 FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+FROM_REGISTERS(160, 80, "{%80, %81, %82, %83}, %84", "%85")
 // clang-format on
 
 #undef FROM_REGISTERS

@@ -149,7 +149,12 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Job j
 void launch(std::span<const Copy> copies, const Context& context) {
   Jobs realigned{};
   dim3 blocks(0, 0);
-  for (const Copy& copy : copies) {
+  const auto start_realigning = [&] {
+    launch_kernel(reinterpret_cast<const void*>(realign), {.blocks = blocks, .threads = kThreads}, &realigned, context);
+    blocks = {0, 0};
+  };
+  for (Copy copy : copies) {
+    if (copy.moves_bits() && size_of(copy.from.dtype) == 1) copy.from.dtype = copy.to.dtype = DType::int8;
     const auto start = [&](void (*kernel)(Job), int rows, int cols) {
       const Job job{Patches(copy, rows, cols), copy};
       launch_kernel(reinterpret_cast<const void*>(kernel),
@@ -159,6 +164,7 @@ void launch(std::span<const Copy> copies, const Context& context) {
     if (copy.moves_bits() && copy.from.col_stride == 1) {
       const Job& job = realigned.each[blocks.y++] = {Patches(copy, kRealignRows, kRealignBytes / size), copy};
       blocks.x = std::max(blocks.x, blocks_for(job.patches.count));
+      if (blocks.y == std::size(realigned.each)) start_realigning();
     } else if (copy.moves_bits() && copy.from.row_stride == 1) {
       start(size == 1   ? transpose<DType::int8>
             : size == 2 ? transpose<DType::bf16>
@@ -168,8 +174,7 @@ void launch(std::span<const Copy> copies, const Context& context) {
       start(gather, kGatherRows, kGroup);
     }
   }
-  if (blocks.y > 0)
-    launch_kernel(reinterpret_cast<const void*>(realign), {.blocks = blocks, .threads = kThreads}, &realigned, context);
+  if (blocks.y > 0) start_realigning();
 }
 
 }  // namespace gemm8::detail::cuda

@@ -2,6 +2,8 @@
 #include "cuda/hopper/kernel.cuh"
 
 void gemm8::detail::hopper::add_turned_128(Entries& entries) {
-  add_turned<Sum::promoted, 128, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 136, 144, 152, 160, 176>(entries);
-  add_turned<Sum::block_scaled, 128, 48, 80>(entries);
+  using enum DType;
+  add_turned<e4m3, e4m3, Sum::promoted, 128, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 136, 144, 152, 160, 176>(
+      entries);
+  add_turned<e4m3, e4m3, Sum::block_scaled, 128, 48, 80>(entries);
 }

@@ -2,5 +2,6 @@
 #include "cuda/hopper/kernel.cuh"
 
 void gemm8::detail::hopper::add_turned_256(Entries& entries) {
-  add_turned<Sum::promoted, 256, 72, 88, 96, 104, 112, 120>(entries);
+  using enum DType;
+  add_turned<e4m3, e4m3, Sum::promoted, 256, 72, 88, 96, 104, 112, 120>(entries);
 }

@@ -1,0 +1,155 @@
+// Weights that pass through registers on their way to the tensor cores, and are widened there to the tokens' type. Each
+// class here reads one kind. The main loop asks it for a *piece* of K at a time, and adds a sum to fp32 after each
+// *span*, which is the longest stretch with one scale. Widening is exact, so no weight is rounded a second time.
+#pragma once
+
+#include "core/four_bits.h"
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/nibbles.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/widen.cuh"
+
+namespace gemm8::detail::hopper {
+
+/// The first of the two rows that this thread holds of a wgmma's operand and of its result. The other is eight on.
+__device__ __forceinline__ int own_row() { return threadIdx.x / 32 * kWarpRows + lane_index() / 4; }
+
+/// Where a part of the tile lies in a stage.
+struct StagePart {
+  int slot, part;
+};
+
+template <class V>
+class EightBitWeights {
+  static constexpr Variant kVariant = V::variant();
+
+ public:
+  static constexpr int kPiece = 64, kSpan = 128;
+
+  __device__ explicit EightBitWeights(const Block& block)
+      : block_(block), start_(own_row() * kRowBytes + own_row() % 8 * 16 + lane_index() % 4 * 2) {}
+
+  /// wgmma wants two neighbours along K in each register, and the next two from another lane, so the loads are of two
+  /// bytes.
+  __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], StagePart at, int piece) const {
+    const SharedAddress rows = block_.stage(at.slot) + at.part * kVariant.rows() * kRowBytes;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const SharedAddress address =
+          rows + (start_ ^ (4 * piece + i / 4) * 16) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
+      pairs[i] = widen_pair<kVariant.b, kVariant.a>(*ptx::shared_pointer<std::uint16_t>(address));
+    }
+  }
+
+ private:
+  const Block& block_;
+  int start_;
+};
+
+template <class V, Codes Kind>
+class FourBitWeights {
+  static constexpr Variant kVariant = V::variant();
+  static constexpr DType kTokens = kVariant.a;
+  static constexpr int kPitch = kVariant.weight_row_bytes();
+  static constexpr bool kIntegers = Kind <= Codes::short_integers;
+  /// An e2m1 value has two significant bits, so its product with an 8-bit scale is exact in 16 bits, and needs no
+  /// promotion of its own. fp16 lacks the range for e8m0.
+  static constexpr bool kFolds = Kind == Codes::nvfp4 || (Kind == Codes::mxfp4 && kTokens == DType::bf16);
+  static constexpr int kRun = kVariant.step_k() / runs_in_step(Kind);  // elements that share a scale in a stage
+
+ public:
+  static constexpr int kSpan = kFolds ? kVariant.step_k() : kRun, kPiece = kSpan < 64 ? kSpan : 64;
+  using Registers = std::uint32_t[kPiece * size_of(kTokens) / 8];
+
+  __device__ explicit FourBitWeights(const Block& block) : block_(block), groups_(block.params.groups) {
+    const int lane = lane_index();
+    // ldmatrix takes a row's address from each lane, and hands out its four words. For FP8 a lane needs two of them.
+    const int row = kTokens == DType::e4m3 ? own_row() : threadIdx.x / 32 * kWarpRows + lane % 16;
+    const int byte = kTokens == DType::e4m3 ? lane % 2 * 8 : kPiece > kChunkCodes ? lane / 16 * kChunkBytes : 0;
+    codes_ = row * kPitch + (byte ^ row / 2 % 4 * kChunkBytes);  // TMA's swizzle for rows of 64 bytes
+    scales_ = kIntegers ? own_row() * groups_.scale_bytes & ~3 : own_row();
+    selector_ = groups_.scale_bytes == 4 ? 0x3210 : own_row() % 2 ? 0x3244 : 0x1044;
+    ptx::settle_words(codes_, scales_, selector_);
+  }
+
+  __device__ __forceinline__ void widen(Registers& registers, StagePart at, int piece) const {
+    constexpr int kChunks = kPiece / kChunkCodes;
+    const SharedAddress rows = block_.stage(at.slot) + at.part * kVariant.rows() * kPitch;
+    const auto chunk_at = [&](int chunk) { return rows + (codes_ ^ (piece * kChunks + chunk) * kChunkBytes); };
+    const int run = piece * kPiece / kRun;
+    const std::uint32_t zeros[]{zeros_of(at, run, 0), zeros_of(at, run, 1)};
+    if constexpr (kTokens == DType::e4m3) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        // Lane t of a quad needs elements 4t to 4t + 3 of each 16. They are one nibble of every other byte of these.
+        const uint2 words = *ptx::shared_pointer<uint2>(chunk_at(i / 2) + i % 2 * 8 * kPitch);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          registers[i / 2 * 4 + 2 * half + i % 2] = integers_to_e4m3(
+              __byte_perm(words.x, words.y, half ? 0x7531 : 0x6420) >> (lane_index() & 2) * 2, zeros[i % 2]);
+      }
+    } else {
+      std::uint32_t words[4];
+      ptx::load_matrices(chunk_at(0), words, kChunks > 1);
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        std::uint32_t pairs[4];
+        if constexpr (kIntegers)
+          widen_integers<kTokens>(words[i], zeros[i % 2], pairs);
+        else
+          widen_e2m1<kTokens>(words[i], pairs);
+        if constexpr (kFolds) fold_scales(pairs, at, run + i / 2 * kChunkCodes / kRun, i % 2);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) registers[i / 2 * 8 + 2 * pair + i % 2] = pairs[pair];
+      }
+    }
+  }
+
+  /// What a span's sums are multiplied by, for the top row or the bottom one.
+  __device__ __forceinline__ float scale(StagePart at, int span, int bottom) const {
+    if constexpr (kFolds) return 1;
+    if constexpr (!kIntegers) return decode<DType::e8m0>(byte_at(scales_, at, span, bottom));
+    const SharedAddress word = block_.step_scales(at.slot) + place_of(at, span, bottom) * groups_.scale_bytes + scales_;
+    const std::uint32_t bits = __byte_perm(*ptx::shared_pointer<std::uint32_t>(word), 0, selector_);
+    const float scale = groups_.scales_are_fp16 ? decode<DType::fp16>(bits >> 16) : bits_as<float>(bits);
+    return kTokens == DType::e4m3 ? scale / kE4m3Unit : scale;
+  }
+
+ private:
+  /// Among a stage's scales or zero points, from the first of this thread's.
+  __device__ static constexpr int place_of(StagePart at, int run, int bottom) {
+    return run * kVariant.tile_n + at.part * kVariant.rows() + 8 * bottom;
+  }
+  __device__ __forceinline__ std::uint32_t byte_at(int first, StagePart at, int run, int bottom) const {
+    return *ptx::shared_pointer<std::uint8_t>(block_.step_scales(at.slot) + first + place_of(at, run, bottom));
+  }
+
+  /// Without zero points it reads a byte of the scales and ignores it, which is cheaper than a branch among wgmmas.
+  __device__ __forceinline__ std::uint32_t zeros_of(StagePart at, int run, int bottom) const {
+    constexpr std::uint32_t kEach = kTokens == DType::e4m3 ? kAllBytes : kBothHalves;
+    if constexpr (!kIntegers) return 0;
+    const bool stored = groups_.zeros != 0;
+    return byte_at(groups_.zeros + own_row(), at, run, bottom) * (stored ? kEach : 0) +
+           (stored ? 0 : kSymmetricZero * kEach);
+  }
+
+  __device__ __forceinline__ void fold_scales(std::uint32_t (&pairs)[4], StagePart at, int first_run,
+                                              int bottom) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::uint32_t byte = byte_at(scales_, at, first_run + half * kHalfChunk / kRun, bottom);
+      const std::uint32_t scales = Kind == Codes::nvfp4
+                                       ? widen_pair<DType::e4m3, kTokens>(byte * 0x0101)
+                                       : __byte_perm(bits_as<std::uint32_t>(decode<DType::e8m0>(byte)), 0, 0x3232);
+#pragma unroll
+      for (int i = 2 * half; i < 2 * half + 2; ++i) pairs[i] = multiply_pairs<kTokens>(pairs[i], scales);
+    }
+  }
+
+  const Block& block_;
+  const GroupLayout& groups_;
+  int codes_, scales_;  // this thread's places in a stage and among its scales
+  int selector_;        // of the bytes that put its scale at the top of a word
+};
+
+}  // namespace gemm8::detail::hopper
