@@ -10,5 +10,6 @@
 #include "gemm8/layers.h"
 #include "gemm8/matmul.h"
 #include "gemm8/plan.h"
+#include "gemm8/process.h"
 #include "gemm8/quantize.h"
 #include "gemm8/view.h"

@@ -1,5 +1,6 @@
 #include "core/activation.h"
 #include "functions.h"
+#include "gemm8/process.h"
 
 namespace gemm8::python {
 
@@ -28,6 +29,7 @@ NB_MODULE(_core, module) {
       .value("inspected", Route::inspected);
   module.def("exchange_batch_invariant", [](bool on) { return std::exchange(settings().batch_invariant, on); });
   module.def("exchange_max_sms", [](int limit) { return std::exchange(settings().max_sms, limit); });
+  module.def("exchange_dependent_launch", gemm8::exchange_dependent_launch);
   module.attr("parameters") = nb::dict();
   define_operations(module);
   define_layers(module);

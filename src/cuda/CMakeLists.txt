@@ -2,6 +2,7 @@ add_library(gemm8_portable_kernels OBJECT
   activate.cu
   experts/routing.cu
   experts/work_list.cu
+  fence.cu
   portable/direct.cu
   portable/product.cu
   quantize/both_ways.cu

@@ -1,6 +1,7 @@
 // Stands in for the CUDA back end in a build for the CPU alone.
 #include "core/text.h"
 #include "plan/backends.h"
+#include "plan/dependent_launch.h"
 
 namespace gemm8::detail::cuda {
 namespace {
@@ -29,6 +30,7 @@ bool can_stream(const Mixture&, const DeviceInfo&) { return false; }
 bool gains_by_streaming(const Mixture&) { refuse_cuda(); }
 std::size_t scratch_bytes(const Mixture&) { refuse_cuda(); }
 void launch(const Mixture&, const Context&) { refuse_cuda(); }
+void launch_fence(const Context&) { refuse_cuda(); }
 DeviceScope::DeviceScope(int) { refuse_cuda(); }
 DeviceScope::~DeviceScope() = default;
 

@@ -12,6 +12,7 @@
 #include "cuda/runtime.h"
 #include "cuda/stream/kernel.h"
 #include "plan/backends.h"
+#include "plan/dependent_launch.h"
 
 namespace gemm8::detail::cuda {
 namespace {
@@ -123,7 +124,8 @@ DeviceScope::~DeviceScope() {
 void launch_kernel(const void* function, const Grid& grid, const void* parameter, const Context& context) {
   cudaLaunchAttribute attributes[3]{};
   unsigned count = 0;
-  if (context.device.is_hopper() && grid.may_start_early) {  // later GPUs run the sm_80 code, which does not wait
+  // Later GPUs run the sm_80 code, which does not wait.
+  if (context.device.is_hopper() && grid.may_start_early && uses_dependent_launch()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     // Kernels share a multiprocessor only if they divide its L1 alike. A large grid needs the cache more than company.

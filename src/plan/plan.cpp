@@ -1,11 +1,14 @@
 // The public `Plan`: validate, look up or make the steps, check the call against them, run.
 #include <array>
+#include <atomic>
 
 #include "core/addresses.h"
 #include "core/describe.h"
 #include "core/text.h"
+#include "gemm8/process.h"
 #include "plan/backends.h"
 #include "plan/choose.h"
+#include "plan/dependent_launch.h"
 #include "plan/sequence.h"
 #include "plan/state.h"
 #include "plan/tuning.h"
@@ -13,6 +16,8 @@
 namespace gemm8 {
 namespace detail {
 namespace {
+
+std::atomic<bool> dependent_launch = true;
 
 template <class Operation, class... Options>
 std::shared_ptr<const PlanState> make_plan(const Operation& layout, Options... options) {
@@ -53,10 +58,14 @@ void run_plan(const PlanState& state, const Call& call, Workspace workspace, Str
 
   std::optional<cuda::DeviceScope> scope;
   if (operation.device.is_cuda()) scope.emplace(operation.device.index());
-  steps.run(operation, {state.device, stream, workspace.data});
+  const Context context{state.device, stream, workspace.data};
+  steps.run(operation, context);
+  end_run(context);
 }
 
 }  // namespace
+
+bool uses_dependent_launch() { return dependent_launch.load(std::memory_order_relaxed); }
 
 std::vector<Candidate> candidates(const Matmul& product) {
   const Problem layout = layout_of(describe(product));
@@ -130,6 +139,8 @@ void Plan::run(const SumExperts& sum, Workspace workspace, Stream stream) const 
 void Plan::run(const Activate& pass, Workspace workspace, Stream stream) const {
   detail::run_plan(*state_, pass, workspace, stream);
 }
+
+bool exchange_dependent_launch(bool on) { return detail::dependent_launch.exchange(on); }
 
 const char* version() { return GEMM8_VERSION; }
 

@@ -2,6 +2,7 @@
 
 #include "core/describe.h"
 #include "plan/backends.h"
+#include "plan/dependent_launch.h"
 #include "plan/state.h"
 
 namespace gemm8::detail {
@@ -142,6 +143,7 @@ void Sequence::launch(std::span<const void* const> regions, Stream stream) const
     std::visit(run, operations_[i]);
     context.absorbed = nullptr;
   }
+  end_run(context);
 }
 
 std::size_t scratch_bytes(const Step& step, const DeviceInfo& device) {

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gemm8
+from gemm8 import _core
 from support import calls, streams
 from support.activity import check_each
 from support.compare import assert_same_bits
@@ -152,3 +153,27 @@ def test_layers_with_promised_weights(device, m, name):
     call = calls.make(name, device, m)
     call.arguments["constant_weight" if name.startswith("linear") else "constant_weights"] = True
     check_late_writes(call, [each for each in call.names if each.startswith(("['weight']", "['up']", "['down']"))])
+
+
+@every_call
+def test_without_dependent_launch_a_successor_need_not_wait(device, name):
+    call = calls.make(name, device)
+    wanted = call.run_alone()
+    copy = impatient_copy if has_dependent_launch(device) else torch.Tensor.copy_
+    seen = torch.zeros_like(memory_of(wanted[0]))
+    copy(seen, seen)  # loads the kernel
+    call.reset()
+    with gemm8.configure(dependent_launch=False):
+        streams.delay(device)
+        results = call.run()
+        copy(seen, memory_of(results[0]))
+    calls.assert_same_results(results, wanted)
+    assert_same_bits(seen, memory_of(results[0]))
+
+
+def test_the_switch_is_put_back_and_takes_only_a_bool():
+    with gemm8.configure(dependent_launch=False):
+        assert not _core.exchange_dependent_launch(False)
+    assert _core.exchange_dependent_launch(True)
+    with pytest.raises(gemm8.Error, match="dependent_launch is 0"):
+        gemm8.configure(dependent_launch=0)
