@@ -10,7 +10,7 @@ import gemm8
 from support.processes import python
 
 ROOT = Path(gemm8.__file__).parent
-ORDER = ["_ops", "_modules", "_checkpoints", "training", "_models", "_timing", "_tuning", "compat", "_bench"]
+ORDER = ["_ops", "_modules", "_checkpoints", "training", "_models", "_timing", "_tuning", "compat", "_vllm", "_bench"]
 
 
 def imports():

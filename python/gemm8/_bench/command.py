@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from gemm8._bench import changes, tables
+from gemm8._bench import changes, serving, tables
 from gemm8._bench.contest import measure
 from gemm8._bench.quick import QUICK_SUITE, quick_tables
 from gemm8._bench.report import Report
@@ -44,7 +44,7 @@ def find_gpu(command: str, suites: Sequence[str]) -> torch.device | None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    suites = [*SUITES, QUICK_SUITE]
+    suites = [*SUITES, serving.VLLM_SUITE, QUICK_SUITE]
     add("suites", nargs="+", choices=suites, metavar="SUITE", help=", ".join(suites))
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--chart", type=Path, metavar="SVG", help="also draw the results in this file; needs gemm8[charts]")
@@ -121,6 +121,9 @@ def _saved_reports(suites: Sequence[str], saved: Run, path: Path) -> list[Report
 def _timed_reports(suites: Sequence[str], device: torch.device, rounds: int | None, seed: int) -> Iterator[Report]:
     torch.manual_seed(0)
     for suite in suites:
+        if suite == serving.VLLM_SUITE:
+            yield from serving.reports(rounds)
+            continue
         where = _CPU if suite == CPU_SUITE else device
         for table in quick_tables(seed) if suite == QUICK_SUITE else tables_of(suite, seed):
             turns = rounds or table.rounds
