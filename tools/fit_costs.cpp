@@ -1,6 +1,8 @@
 // Fits the Hopper cost model to what `python -m gemm8._bench.sweep` measured, and rewrites its header:
 //
-//   fit_costs src/cuda/hopper/cost_model.h plans.csv...
+//   fit_costs src/cuda/hopper/cost_model.h PREFIX plans.csv...
+//
+// Only the constants whose names start with PREFIX move. It may be empty.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -20,6 +22,7 @@ namespace {
 
 using Constants = std::array<double, sizeof(CostModel) / sizeof(double)>;
 using Vector = std::vector<double>;
+using Places = std::vector<std::size_t>;  // among the constants
 
 constexpr std::size_t kConstants = Constants().size();
 constexpr double kInertia = 0.02;  // keeps the constants that the data say little about
@@ -79,7 +82,7 @@ Vector solve(std::vector<Vector> rows) {
 }
 
 /// Levenberg and Marquardt's least squares, on the constants' logarithms, which keeps them positive.
-Constants fit_times(const Shapes& shapes) {
+Constants fit_times(const Shapes& shapes, const Places& free) {
   constexpr int kRounds = 16;
   constexpr double kNudge = 1e-3;
   Constants best = kStart;
@@ -87,21 +90,21 @@ Constants fit_times(const Shapes& shapes) {
   for (int round = 0; round < kRounds; ++round) {
     const Verdict now(shapes, best);
     std::vector<Vector> slopes;
-    for (std::size_t i = 0; i < kConstants; ++i) {
+    for (const std::size_t i : free) {
       Constants nudged = best;
       nudged[i] *= std::exp(kNudge);
       Vector& slope = slopes.emplace_back(Verdict(shapes, nudged).errors);
       std::ranges::transform(slope, now.errors, slope.begin(), [](double x, double y) { return (x - y) / kNudge; });
     }
-    std::vector<Vector> equations(kConstants);
-    for (std::size_t i = 0; i < kConstants; ++i) {
+    std::vector<Vector> equations(free.size());
+    for (std::size_t i = 0; i < free.size(); ++i) {
       for (const Vector& slope : slopes) equations[i].push_back(dot(slopes[i], slope));
       equations[i].push_back(-dot(slopes[i], now.errors));
       equations[i][i] += damping;
     }
     const Vector step = solve(equations);
     Constants next = best;
-    for (std::size_t i = 0; i < kConstants; ++i) next[i] *= std::exp(step[i]);
+    for (std::size_t i = 0; i < free.size(); ++i) next[free[i]] *= std::exp(step[i]);
     const bool better = Verdict(shapes, next).squares() < now.squares();
     if (better) best = next;
     damping *= better ? 0.4 : 8;
@@ -110,7 +113,7 @@ Constants fit_times(const Shapes& shapes) {
 }
 
 /// A random search from there, since wrong picks have no gradient.
-Constants fit_picks(const Shapes& shapes, Constants best) {
+Constants fit_picks(const Shapes& shapes, const Places& free, Constants best) {
   constexpr int kTries = 4000;
   constexpr double kErrorWeight = 8;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed,cert-msc51-cpp): the same data give the same fit
@@ -123,7 +126,8 @@ Constants fit_picks(const Shapes& shapes, Constants best) {
   for (int i = 0; i < kTries; ++i) {
     Constants next = best;
     const double step = i % 2 ? 0.25 : 0.04;
-    for (int change = 0; change <= i % 3; ++change) next[random() % kConstants] *= std::exp(step * normal(random));
+    for (int change = 0; change <= i % 3; ++change)
+      next[free[random() % free.size()]] *= std::exp(step * normal(random));
     if (const double value = objective(next); value < least) least = value, best = next;
   }
   return best;
@@ -140,14 +144,31 @@ void report(const Shapes& shapes, const Constants& constants) {
   std::cout << "The picks take " << total / static_cast<double>(shapes.size()) << " times as long as the best plans.\n";
 }
 
-void rewrite(const std::string& path, const Constants& constants) {
-  std::ostringstream contents, result;
+std::string read(const std::string& path) {
+  std::ostringstream contents;
   contents << std::ifstream(path).rdbuf();
-  std::string rest = contents.str();
+  return contents.str();
+}
+
+Places named(const std::string& path, const std::string& prefix) {
+  const std::string header = read(path);
+  const std::regex name(R"(double (\w+) = )");
+  Places places;
+  std::size_t place = 0;
+  for (std::sregex_iterator each(header.begin(), header.end(), name), end; each != end; ++each, ++place)
+    if (each->str(1).starts_with(prefix)) places.push_back(place);
+  if (place != kConstants) throw std::runtime_error(path + " is not the header that this program was built with");
+  if (places.empty()) throw std::runtime_error("no constant's name starts with " + prefix);
+  return places;
+}
+
+void rewrite(const std::string& path, const Constants& constants) {
+  std::ostringstream result;
+  std::string rest = read(path);
   const std::regex constant(R"((double \w+ = )[^;]+)");
   for (const double value : constants) {
     std::smatch match;
-    if (!std::regex_search(rest, match, constant)) throw std::runtime_error(path + " is not the cost model's header");
+    std::regex_search(rest, match, constant);
     result << match.prefix() << match[1] << std::setprecision(3) << value;
     rest = match.suffix();
   }
@@ -159,10 +180,12 @@ void rewrite(const std::string& path, const Constants& constants) {
 
 int main(int count, char** arguments) try {
   using namespace gemm8::detail::hopper;
-  if (count < 3) throw std::runtime_error("give the cost model's header, then the sweep's CSV files");
+  if (count < 4)
+    throw std::runtime_error("give the cost model's header, a prefix of its constants, and the sweep's CSV files");
   Shapes shapes;
-  for (int i = 2; i < count; ++i) add_trials(arguments[i], shapes);
-  const Constants constants = fit_picks(shapes, fit_times(shapes));
+  const Places free = named(arguments[1], arguments[2]);
+  for (int i = 3; i < count; ++i) add_trials(arguments[i], shapes);
+  const Constants constants = fit_picks(shapes, free, fit_times(shapes, free));
   report(shapes, constants);
   rewrite(arguments[1], constants);
 } catch (const std::exception& error) {

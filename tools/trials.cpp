@@ -36,6 +36,29 @@ DType type_named(std::string_view text) {
   throw std::runtime_error("no type is named " + std::string(text));
 }
 
+/// Gives the problem the weights that the benchmarks call `name`.
+void set_weights(Problem& problem, std::string_view name) {
+  using enum DType;
+  struct FourBits {
+    std::string_view name;
+    DType codes, scales;
+    int shift;
+  };
+  constexpr FourBits kKinds[]{{"int4", int4, bf16, 7},
+                              {"uint4", uint4, bf16, 7},
+                              {"int4-32", int4, bf16, 5},
+                              {"mxfp4", e2m1, e8m0, 5},
+                              {"nvfp4", e2m1, e4m3, 4}};
+  const auto* kind = std::ranges::find(kKinds, name.substr(0, name.find(' ')), &FourBits::name);
+  const DType type = kind == std::end(kKinds) ? type_named(name) : kind->codes;
+  problem.weights[0].b = {.row_stride = is_four_bit(type) ? problem.k / 2 : problem.k, .col_stride = 1, .dtype = type};
+  if (!is_four_bit(type)) return;
+  problem.groups[0] = {.scales = {.dtype = kind->scales, .present = true},
+                       .zeros = {.dtype = uint8, .present = type == uint4},
+                       .shift = kind->shift};
+  if (codes_of(problem) != Codes::integers) problem.a.dtype = bf16;  // as a plan widens FP8 tokens
+}
+
 Problem problem_of(const Row& row) {
   const std::string& types = row.at("types");
   const auto number = [&](const char* column) { return std::stoi(row.at(column)); };
@@ -47,8 +70,7 @@ Problem problem_of(const Row& row) {
   problem.k = number("k");
   problem.batch.count = number("batch");
   problem.a = {.row_stride = problem.m > 1 ? problem.k : 0, .col_stride = 1, .dtype = type_named(types)};
-  problem.weights[0].b = {
-      .row_stride = problem.k, .col_stride = 1, .dtype = type_named(types.substr(types.find('*') + 1))};
+  set_weights(problem, types.substr(types.find('*') + 1));
   problem.weights[0].bias.present = number("bias") != 0;
   problem.out = {.row_stride = problem.n, .col_stride = 1, .dtype = type_named(row.at("out")), .present = true};
   if (number("addend") != 0) problem.addend = problem.out;
@@ -73,8 +95,9 @@ void add_trials(const std::string& path, Shapes& shapes) {
                     : name[4] == "_group" ? Sum::group_scaled
                                           : Sum::promoted;
     const auto share = static_cast<Share>(std::ranges::find(kShareNames, row.at("share")) - kShareNames.begin());
+    const DType weights = shape.problem.has_four_bits() ? DType::int4 : shape.problem.weights[0].b.dtype;
     shape.trials.push_back(
-        {{family, shape.problem.a.dtype, shape.problem.weights[0].b.dtype, std::stoi(name[2]), std::stoi(name[3]), sum},
+        {{family, shape.problem.a.dtype, weights, std::stoi(name[2]), std::stoi(name[3]), sum},
          {{}, number("tile_n"), number("splits"), share, number("stages"), number("blocks"), number("band")},
          std::stod(row.at("measured_us"))});
   }

@@ -3,7 +3,9 @@ add_library(gemm8_portable_kernels OBJECT
   experts/routing.cu
   experts/work_list.cu
   fence.cu
+  portable/pipelined.cu
   portable/direct.cu
+  portable/finish_pass.cu
   portable/product.cu
   quantize/both_ways.cu
   quantize/four_bits.cu
@@ -43,14 +45,17 @@ foreach(kernels gemm8_portable_kernels gemm8_hopper_kernels)
 endforeach()
 
 target_sources(gemm8 PRIVATE
-  cublaslt/kernel.cpp
+  cublaslt/call.cpp
   cublaslt/library.cpp
+  cublaslt/peer.cpp
+  cublaslt/routes.cpp
   device.cpp
   hopper/candidates.cpp
   hopper/cost.cpp
   hopper/geometry.cpp
   hopper/launch.cpp
   hopper/table.cpp
+  portable/pipelined_launch.cpp
   quantize/launch.cpp
   stream/experts_launch.cpp
   stream/kernel.cpp

@@ -2,12 +2,14 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "core/text.h"
 #include "cuda/cublaslt/library.h"
 #include "cuda/hopper/table.h"
 #include "cuda/portable/direct.h"
+#include "cuda/portable/pipelined.h"
 #include "cuda/portable/product.h"
 #include "cuda/runtime.h"
 #include "cuda/stream/kernel.h"
@@ -26,7 +28,19 @@ struct Census {
   std::string why_none;
 };
 
+/// Makes a GPU stand for an older one, under a name of its own so that the two share no tuning table.
+void lower(DeviceInfo& device, int capability) {
+  if (capability == device.compute_capability) return;
+  device.name += text(" as sm_", capability);
+  device.compute_capability = capability;
+  device.shared_bytes = std::min(device.shared_bytes, (capability == 80 ? 163 : 99) * 1024);
+}
+
 Census take_census() {
+  const char* variable = std::getenv("GEMM8_CAPABILITY");
+  const std::string asked = variable ? variable : "";
+  if (!asked.empty() && asked != "80" && asked != "89")
+    return {{}, text("GEMM8_CAPABILITY is \"", asked, "\". Use 80 or 89, or unset it")};
   int driver = 0, count = 0;
   cudaDriverGetVersion(&driver);
   if (driver == 0) return {{}, "no NVIDIA driver is installed"};
@@ -40,8 +54,15 @@ Census take_census() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
-    census.devices.push_back({Device::cuda(index), properties.name, 10 * properties.major + properties.minor,
-                              properties.multiProcessorCount});
+    DeviceInfo& device = census.devices.emplace_back(
+        Device::cuda(index), properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount,
+        static_cast<int>(properties.sharedMemPerBlockOptin), cublaslt::offers);
+    if (asked.empty()) continue;
+    if (std::stoi(asked) > device.compute_capability)
+      return {{},
+              text("GEMM8_CAPABILITY is ", asked, ", and ", device.name, " has only ", device.compute_capability,
+                   ". Unset it")};
+    lower(device, std::stoi(asked));
   }
   return census;
 }
@@ -83,7 +104,8 @@ std::vector<BackendStatus> statuses() {
     all.push_back({text(device.device), usable,
                    text(device.name, ", sm_", device.compute_capability, ", ", device.multiprocessors, " SMs: ",
                         device.is_hopper() ? "Hopper kernels"
-                        : usable           ? "portable kernel"
+                        : device.has_fp8() ? "mma.sync kernels, and cuBLASLt for many FP8 or int8 tokens"
+                        : usable           ? "mma.sync kernels, and cuBLASLt for many int8 tokens"
                                            : "older than sm_80",
                         ", built with CUDA ", version_text(CUDART_VERSION))});
   }
@@ -95,9 +117,11 @@ std::vector<BackendStatus> statuses() {
 void add_kernels(KernelTable& table) {
   hopper::add_kernels(table);
   stream::add_kernel(table);
+  portable::add_pipelined_kernels(table);
   portable::add_kernel(table);
   portable::add_direct_kernel(table);
-  cublaslt::add_kernel(table);
+  cublaslt::add_routes(table);
+  cublaslt::add_peer(table);
 }
 
 // Restoring the context, and not the device, never creates one on a GPU that the caller does not use.
@@ -119,6 +143,17 @@ DeviceScope::~DeviceScope() {
   void* set_context = nullptr;
   cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", &set_context, 12000, cudaEnableDefault, nullptr);
   if (set_context) reinterpret_cast<decltype(&cuCtxSetCurrent)>(set_context)(static_cast<CUcontext>(previous_context_));
+}
+
+void SharedMemoryLimit::allow(const void* function, Device device) {
+  const std::uint64_t device_bit = device.index() < 64 ? std::uint64_t{1} << device.index() : 0;
+  if (raised_.load(std::memory_order_acquire) & device_bit) return;
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device_info(device.index()).shared_bytes),
+        "loading a kernel");
+  check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "loading a kernel");
+  raised_ |= device_bit;
 }
 
 void launch_kernel(const void* function, const Grid& grid, const void* parameter, const Context& context) {

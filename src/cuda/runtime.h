@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
+
 #include "plan/kernel.h"
 
 namespace gemm8::detail::cuda {
@@ -12,6 +14,15 @@ void check(cudaError_t status, const char* action);
 
 /// A function of the driver, looked up at run time so that nothing links libcuda.
 void* driver_function(const char* name);
+
+/// Raises one function's limit on shared memory to the most that a GPU allows, once for each device.
+class SharedMemoryLimit {
+ public:
+  void allow(const void* function, Device device);
+
+ private:
+  std::atomic<std::uint64_t> raised_{0};  // a bit for each device
+};
 
 struct Grid {
   dim3 blocks;

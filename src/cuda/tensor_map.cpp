@@ -1,7 +1,6 @@
 #include "cuda/tensor_map.h"
 
 #include "core/text.h"
-#include "cuda/hopper/geometry.h"
 #include "cuda/runtime.h"
 
 namespace gemm8::detail::cuda {
@@ -25,16 +24,6 @@ CUtensorMap tensor_map(void* data, int element_bytes, std::array<std::int64_t, 3
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) refuse("the driver refused a tensor map with error ", int{status}, ".");
   return map;
-}
-
-void SharedMemoryLimit::allow(const void* function, Device device) {
-  const std::uint64_t device_bit = device.index() < 64 ? std::uint64_t{1} << device.index() : 0;
-  if (raised_.load(std::memory_order_acquire) & device_bit) return;
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, hopper::kSharedBytesLimit),
-        "loading a kernel");
-  check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-        "loading a kernel");
-  raised_ |= device_bit;
 }
 
 }  // namespace gemm8::detail::cuda

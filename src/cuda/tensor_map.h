@@ -1,13 +1,10 @@
-// What a launch needs before it can use Hopper's tensor memory accelerator and all of its shared memory.
+// What a launch needs before it can use Hopper's tensor memory accelerator.
 #pragma once
 
 #include <cuda.h>
 
 #include <array>
-#include <atomic>
 #include <cstdint>
-
-#include "gemm8/view.h"
 
 namespace gemm8::detail::cuda {
 
@@ -15,14 +12,5 @@ namespace gemm8::detail::cuda {
 /// A swizzled box has rows of 64 or 128 bytes.
 CUtensorMap tensor_map(void* data, int element_bytes, std::array<std::int64_t, 3> sizes,
                        std::array<std::int64_t, 2> pitches, std::array<int, 3> box, bool swizzled);
-
-/// Raises one function's limit on shared memory to the most that Hopper allows, once for each device.
-class SharedMemoryLimit {
- public:
-  void allow(const void* function, Device device);
-
- private:
-  std::atomic<std::uint64_t> raised_{0};  // a bit for each device
-};
 
 }  // namespace gemm8::detail::cuda

@@ -16,8 +16,13 @@ struct DeviceInfo {
   std::string name;
   int compute_capability = 0;  // 90 for Hopper
   int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that a block may have
+  /// Whether cuBLASLt is there, and has an algorithm for a problem as it stands.
+  bool (*cublaslt_offers)(const Problem&) = [](const Problem&) { return false; };
 
   bool is_hopper() const { return compute_capability == 90; }
+  /// Whether it converts and multiplies FP8 in hardware.
+  bool has_fp8() const { return compute_capability >= 89; }
 };
 
 struct Context {
@@ -65,6 +70,8 @@ class Kernel {
   virtual bool absorbs(const Cast&, const Problem&, const Config&) const { return false; }
   /// Kernels that give the same answer here also give the same bits, unless they split K.
   virtual std::string arithmetic() const { return name_; }
+  /// Lines for `explain`, if it takes more than its one launch.
+  virtual std::string other_launches(const Problem&, const DeviceInfo&) const { return ""; }
   virtual std::size_t scratch_bytes(const Problem&) const { return 0; }
   virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
 

@@ -170,7 +170,7 @@ std::vector<Repack> plan_repacks(Problem& problem, const DeviceInfo& device, Wor
   const char* reason = why_repack_a(problem, read);
   if (is_fp8(problem.a.dtype) && read.lacks_fp8_product)
     repacks.emplace_back(problem, problem.a, DType::bf16, problem.rows_of_a(), k, workspace,
-                         "widen a to bf16: b's groups are too short for the FP8 tensor cores");
+                         "widen a to bf16: these weights have no FP8 product on this GPU");
   else if (widens_a(problem, device, reason != nullptr))
     repacks.emplace_back(problem, problem.a, DType::fp16, problem.rows_of_a(), k, workspace,
                          "widen a to fp16: the FP8 tensor cores' sum is not exact");

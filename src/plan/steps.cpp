@@ -189,6 +189,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   if (problem.bounded() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
   summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
                    choice.tuned ? ", tuned" : "", ")\n");
+  summary_ += kernel_->other_launches(problem, device);
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
     summary_ += "gather b element by element: K is not its contiguous axis\n";
   if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem, config_)) {

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <functional>
 #include <random>
 #include <set>
 
@@ -144,9 +146,59 @@ TEST(Planner, CountsTheOutputsWork) {
   EXPECT_GT(estimate(added), estimate(plain));
 }
 
-TEST(Planner, GivesOtherGpusThePortableKernel) {
-  for (const int capability : {80, 89, 100, 120})
-    EXPECT_EQ(kernel_for(problem_of(512, 4096, 4096), {Device::cuda(), "other", capability, 108}), "portable");
+bool offers_everything(const Problem&) { return true; }
+
+const DeviceInfo kA100{Device::cuda(), "A100", 80, 108, 163 * 1024, offers_everything},
+    kL40s{Device::cuda(), "L40S", 89, 142, 99 * 1024, offers_everything},
+    kRtx4090{Device::cuda(), "RTX 4090", 89, 128, 99 * 1024, offers_everything},
+    kB200{Device::cuda(), "B200", 100, 148, 227 * 1024, offers_everything},
+    kRtx5090{Device::cuda(), "RTX 5090", 120, 170, 99 * 1024, offers_everything};
+const std::array kOtherGpus{&kA100, &kL40s, &kRtx4090, &kB200, &kRtx5090};
+
+TEST(OtherGpus, StreamFewTokensAndGiveManyToTheFastestProductThatTheyHave) {
+  using enum DType;
+  for (const DeviceInfo* gpu : kOtherGpus) {
+    SCOPED_TRACE(gpu->name);
+    EXPECT_EQ(kernel_for(problem_of(8, 14336, 4096), *gpu), "pipelined_16x32");
+    EXPECT_EQ(kernel_for(problem_of(8, 14336, 4096, bf16, int8), *gpu), "pipelined_16x32");
+    EXPECT_EQ(kernel_for(problem_of(2048, 4096, 14336), *gpu), gpu->has_fp8() ? "via_cublaslt" : "pipelined_128x128");
+    EXPECT_EQ(kernel_for(problem_of(2048, 4096, 14336, int8, int8), *gpu), "via_cublaslt");
+    EXPECT_EQ(kernel_for(problem_of(2048, 4096, 4096, fp32, fp32), *gpu), "via_cublaslt_fp32");
+  }
+  EXPECT_EQ(kernel_for(problem_of(2048, 4096, 4096, bf16, e4m3), kB200), "via_cublaslt_widened");
+}
+
+TEST(OtherGpus, KeepToOwnKernelsWhereCublasLtIsAbsentOrWouldBreakAPromise) {
+  DeviceInfo without = kL40s;
+  without.cublaslt_offers = DeviceInfo().cublaslt_offers;
+  EXPECT_EQ(kernel_for(problem_of(2048, 4096, 14336), without), "pipelined_128x128");
+  const std::function<void(Problem&)> changes[]{[](Problem& problem) { problem.backend = Backend::native; },
+                                                [](Problem& problem) { problem.accumulate = Accumulate::exact; },
+                                                [](Problem& problem) { problem.batch_invariant = true; },
+                                                [](Problem& problem) { problem.max_blocks = 100; },
+                                                [](Problem& problem) { problem.scale_a.col_stride = 1; }};
+  for (const auto& change : changes) {
+    Problem problem = problem_of(2048, 4096, 14336);
+    change(problem);
+    EXPECT_THAT(kernel_for(problem, kL40s), StartsWith("pipelined"));
+  }
+}
+
+TEST(OtherGpus, GetNoPlanThatPassesTheirLimits) {
+  for_random_problems(60, [](const Problem& problem, const DeviceInfo&) {
+    for (const DeviceInfo* gpu : kOtherGpus)
+      for (const Candidate& candidate : candidates(problem, *gpu)) {
+        const std::string_view name = candidate.config.kernel;
+        ASSERT_THAT(std::string(name), testing::MatchesRegex("(pipelined|via_cublaslt|direct|portable).*"));
+        ASSERT_NO_THROW(legal_kernel(candidate.config, problem, *gpu)) << gpu->name << ": " << name;
+        ASSERT_FALSE(name == "via_cublaslt" && is_fp8(problem.a.dtype) && !gpu->has_fp8());
+        int tokens = 0, rows = 0;
+        if (!std::sscanf(std::string(name).c_str(), "pipelined_%dx%d", &tokens, &rows)) continue;
+        // A stage holds at least a step of both operands.
+        const int step = 128 * (rows + std::min(tokens, problem.m) * size_of(problem.a.dtype));
+        ASSERT_LE(candidate.config.stages * step, gpu->shared_bytes) << gpu->name << ": " << name;
+      }
+  });
 }
 
 TEST(Planner, HasAHopperKernelForEveryShapeAndNarrowType) {

@@ -4,6 +4,7 @@ import argparse
 import csv
 import dataclasses
 import itertools
+import importlib.util
 import json
 import math
 import types
@@ -220,6 +221,8 @@ def test_suites_have_their_published_sizes():
         "moe-train": 6,
         "moe-triton": 12,
         "four-bits": 52,
+        "fp32": 24,
+        "elsewhere": 32,
     }
     assert sizes == products | others | {"train": 4, "train-bf16": 3, "model": 3, "grouped": 9, "moe": 28, "cpu": 12}
 
@@ -256,6 +259,8 @@ class TestSuites:
     @pytest.mark.slow
     @pytest.mark.parametrize("suite", [name for name in SUITES if name not in WHOLE_MODELS])
     def test_every_suite_passes_its_checks_and_is_timed(self, capsys, device, suite):
+        if suite == "moe-triton" and not (device.type == "cuda" and importlib.util.find_spec("vllm")):
+            pytest.skip("needs vLLM and a GPU")
         status, output = bench(capsys, device, suite, "--json")
         document = json.loads(output)
         shapes = [shape for table in document["tables"] for shape in table["shapes"]]
@@ -276,7 +281,7 @@ class TestSuites:
         tables = json.loads(output)["tables"]
         shapes = [shape for table in tables for shape in table["shapes"]]
         assert ([shape["error"] for shape in shapes if shape["error"]], status) == ([], 0)
-        unsampled = {"cpu", "layer-torch", "encoders", "decoders", "moe-train"}
+        unsampled = {"cpu", "layer-torch", "encoders", "decoders", "moe-train", "elsewhere"}
         assert {table["title"].split(",")[0] for table in tables} == SUITES.keys() - unsampled
         times = [each for shape in shapes for each in shape["variants"].values()]
         assert all(each["gemm8_us"] > 0 and each["spread"] >= 0 and each["peer_us"] is None for each in times)

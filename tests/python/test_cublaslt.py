@@ -12,6 +12,7 @@ from support.faults import assert_refused
 from support.formats import BF16, E4M3, E5M2, FLOATS, FP32, INT8, name_of
 from support.products import Case, Product
 from support.tensors import ALIGNED, LAYOUTS, Layout, assert_guards_intact
+from support.walk import is_hopper
 
 DENSE = LAYOUTS["dense"]
 BASE = Case(64, 256, 512, out_type=BF16, backend="cublaslt", scale_layouts=(DENSE, DENSE))
@@ -48,7 +49,7 @@ TRAPS = {
 
 @pytest.fixture
 def hopper(gpu):
-    if torch.cuda.get_device_capability(gpu) != (9, 0):
+    if not is_hopper(gpu):
         pytest.skip("off Hopper, cuBLASLt serves tensor scales only")
     return gpu
 

@@ -10,6 +10,7 @@ import gemm8
 from gemm8._ops import planner
 from support.formats import BF16, E4M3, FP16, INT8, ceil_div, name_of
 from support.products import Case
+from support.walk import is_hopper
 from support.tensors import ALIGNED, LAYOUTS
 from support.walk import SCALING_PAIRS
 
@@ -18,7 +19,7 @@ fast_types = pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16
 
 @pytest.fixture
 def hopper(gpu, request):
-    if torch.cuda.get_device_capability(gpu) != (9, 0) or request.config.getoption("--kernels"):
+    if not is_hopper(gpu) or request.config.getoption("--kernels"):
         pytest.skip("needs Hopper's kernels")
     return gpu
 

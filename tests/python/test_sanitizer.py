@@ -12,7 +12,7 @@ import pytest
 
 import gemm8
 from gemm8._ops import planner
-from support import reference
+from support import four_bits, reference
 from support.compare import assert_quantized, assert_within
 from support.formats import BF16, E4M3, FP16, FP32, INT8, OPERAND_PAIRS, SCALINGS, name_of
 from support.layers import NORMS, LayerCase, check_layers
@@ -46,6 +46,18 @@ def test_every_kernel(device, kernel_prefix, share):
     row_major = (BARE["aligned"], BARE["transposed"])
     cases += [replace(bare_case(m, types=(t, t)), n=320, layouts=row_major) for t in (BF16, FP16) for m in (261, 13)]
     cases += [replace(bare_case(7, types=types), k=1040) for types in OPERAND_PAIRS]  # rows of whole 16 bytes
+    cases += [
+        replace(
+            bare_case(m, types=(tokens, weights), activation=activation),
+            k=1048,
+            scalings=("row" if tokens == E4M3 else None, None),
+            scale_layouts=(BARE["dense"], replace(four_bits.BY_GROUPS, guard_bytes=0)),
+        )
+        for tokens in four_bits.TOKEN_TYPES
+        for weights in (four_bits.UINT4, four_bits.NVFP4)
+        for activation in (None, "swiglu")
+        for m in (261, 100, 30, 3)
+    ]
     chosen = runs(cases, device, kernel_prefix, lambda _, config: (config.kernel, config.splits > 1, config.share))
     assert_table_reached(chosen, device, kernel_prefix)
     names = sorted(planner.kernel_names(device))

@@ -127,7 +127,8 @@ def stored(x: Tensor, type_name: str, scaling: Scaling) -> Operand:
     if type_name in FOUR_BITS:
         name, group_size = FOUR_BITS[type_name]
         return gemm8.quantize(x, "group", FOUR_BIT_DTYPES[name], group_size=group_size)
-    return x if type_name == "bf16" else gemm8.quantize(x, scaling, DTYPES[type_name])
+    dtype = DTYPES[type_name]
+    return x.to(dtype) if dtype.itemsize > 1 else gemm8.quantize(x, scaling, dtype)
 
 
 @functools.lru_cache(maxsize=1)  # Suites run all the token counts of one weight in a row.

@@ -8,7 +8,7 @@ import torch
 
 import gemm8
 from gemm8._bench.contest import Contender, Contest
-from gemm8._bench.operands import Operands, Product
+from gemm8._bench.operands import DTYPES, Operands, Product
 from gemm8._bench.reference import real
 from gemm8._ops.operands import Operand
 from gemm8._timing import data
@@ -36,10 +36,11 @@ def cublaslt(product: Product, operands: Operands, **options: Any) -> dict[str, 
 
 
 def torch_mm(product: Product, operands: Operands) -> dict[str, Contender]:
-    """The same operands in bf16."""
-    x = real(operands.a).bfloat16()
-    weights = data.rotation(real(operands.weights[0]).bfloat16().mT.contiguous().mT, len(operands.weights))
-    return {"bf16 torch.mm": Contender(lambda copy: torch.mm(x, weights[copy]), operands.reference)}
+    """The same operands in bf16, unless they are fp32. PyTorch's default for those is not tf32."""
+    name = "fp32" if product.a_type == "fp32" else "bf16"
+    x = real(operands.a).to(DTYPES[name])
+    weights = data.rotation(real(operands.weights[0]).to(x.dtype).mT.contiguous().mT, len(operands.weights))
+    return {f"{name} torch.mm": Contender(lambda copy: torch.mm(x, weights[copy]), operands.reference)}
 
 
 def plain_twin(product: Product, operands: Operands) -> dict[str, Contender]:

@@ -323,4 +323,22 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
     "small": [
         DrawnTable("linear, apart, against bf16", tokens, _small_linears, rounds=15) for tokens in ((1, 12000), (1, 16))
     ],
+    "fp32": [
+        _drawn_products(
+            "against torch.mm",
+            (1, 1500),
+            [Product(0, 0, 0, a_type="fp32", b_type="fp32", out="fp32")],
+            case=lambda p: ProductCase(p, torch_mm),
+        )
+    ],
+    # For GPUs other than Hopper, or one that GEMM8_CAPABILITY makes stand for them.
+    "elsewhere": [
+        Table(
+            f"linear on Llama 8B's shapes, M {tokens[0]} to {tokens[-1]}, apart, against bf16",
+            [LinearCase(m, n, k) for n, k in _LLAMA_8B for m in tokens],
+            rounds=15,
+            quick=False,
+        )
+        for tokens in ((1, 8, 16, 32, 48), (300, 1000, 3000))
+    ],
 }

@@ -1,5 +1,6 @@
 #include "cuda/cublaslt/library.h"
 
+#include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
 #include <map>
@@ -56,7 +57,14 @@ Handle handle(int device_index) {
   static std::map<int, Handle> handles;  // never destroyed: at exit the driver may be gone
   const std::lock_guard lock(mutex);
   Handle& own = handles[device_index];
-  if (!own) library().check(library().create(&own));
+  if (own) return own;
+  // It allocates, which would otherwise end a graph's capture that is under way.
+  const Library& api = library();
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const Status status = api.create(&own);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  api.check(status);
   return own;
 }
 

@@ -21,12 +21,13 @@ struct Heuristic {
   int reserved[4];
 };
 
-constexpr int kComputeFp32 = 68, kTransposed = 1, kBiasEpilogue = 4;
+constexpr int kComputeFp32 = 68, kComputeInt32 = 72, kTransposed = 1, kBiasEpilogue = 4;
 // Attributes of a product, a matrix layout and a preference.
 constexpr int kTransposeA = 3, kEpilogue = 7, kBias = 8, kScaleA = 17, kScaleB = 18, kFastAccumulation = 25,
               kBiasType = 26, kScaleModeA = 31, kScaleModeB = 32;
 constexpr int kBatchCount = 5, kBatchStride = 6;
-constexpr int kWorkspaceLimit = 1, kFirstAlignment = 5, kLastAlignment = 8;
+constexpr int kWorkspaceLimit = 1, kReductions = 3, kFirstAlignment = 5, kLastAlignment = 8;
+constexpr std::uint32_t kReduceInComputeType = 2;
 // Scale modes.
 constexpr int kOneScale = 0, kRowScales = 3, kGroupScales = 4, kBlockScales = 5;
 
@@ -57,6 +58,9 @@ const Library& library();
 Handle handle(int device_index);
 
 BackendStatus status();
-void add_kernel(KernelTable& table);
+/// See `DeviceInfo::cublaslt_offers`.
+bool offers(const Problem& problem);
+void add_peer(KernelTable& table);
+void add_routes(KernelTable& table);
 
 }  // namespace gemm8::detail::cublaslt

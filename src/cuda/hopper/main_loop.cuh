@@ -330,9 +330,9 @@ class MainLoop {
         if constexpr (kStarts) ptx::pin(partial);
         multiply_widened(partial, pieces[Index % 2], stage, kPiece, !kStarts);
         Scales scales{};
-        if constexpr (kEnds && kFourBits) {
-          scales.top = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 0);
-          scales.bottom = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 1);
+        if constexpr (kFourBits) {
+          if (kEnds) scales.top = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 0);
+          if (kEnds) scales.bottom = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 1);
         } else if constexpr (kEnds) {
           scales = scales_in(stage.slot);
         }

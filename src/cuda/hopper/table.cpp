@@ -6,7 +6,7 @@
 #include "cuda/hopper/candidates.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/hopper/launch.h"
-#include "cuda/tensor_map.h"
+#include "cuda/runtime.h"
 
 namespace gemm8::detail::hopper {
 namespace {

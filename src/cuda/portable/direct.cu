@@ -265,6 +265,7 @@ class DirectKernel final : public Kernel {
     constexpr int kGridLimit = 65535;
     if (problem.has_four_bits() || (!is_fp8(problem.a.dtype) && problem.a.dtype != DType::fp32))
       return "is for FP8 and fp32 operands";
+    if (problem.weights_are_row_major()) return "needs K contiguous in b";
     if (problem.k == 0 || problem.a.format().bytes_of(problem.k) % 16 != 0) return "needs rows of whole 16 bytes";
     if (problem.scales_vary_along_k() || problem.scale_a.row_shift || problem.weights[0].scale.row_shift)
       return "takes tensor and row scales";

@@ -1,15 +1,12 @@
 // The product for any GPU from Ampere on, and any types. Operands are widened to 16 bits on their way into shared
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
 // 4-bit weights are widened without their scales, which multiply each group's sum in fp32.
-#include "core/column_terms.h"
 #include "core/four_bits.h"
-#include "cuda/amax.cuh"
-#include "cuda/experts/work_list.h"
 #include "cuda/odd_runs.cuh"
 #include "cuda/portable/product.h"
+#include "cuda/portable/tile.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/runtime.h"
 #include "cuda/widen.cuh"
 
 namespace gemm8::detail::portable {
@@ -20,53 +17,6 @@ constexpr int kSlabWords = 64;
 constexpr int kPitch = kSlabWords + 4;  // the padding spreads a fragment's eight rows over all banks
 
 using Slab = std::uint32_t[kTile][kPitch];
-
-/// The columns that a block finishes together: one tile, or the tiles of a group that shares a scale.
-GEMM8_INLINE int strip_width(const Problem& problem) {
-  return problem.out_group_scales.present ? kGroup : kTile / problem.projections();
-}
-
-struct Job {
-  /// For a list of `listed` row tiles or batch entries. Its count is on the device, so the host can only bound it.
-  GEMM8_INLINE int row_tiles(int listed) const { return problem.segmented() ? listed : ceil_div(problem.m, kTile); }
-  GEMM8_INLINE std::int64_t strips(int listed) const {
-    const int entries = problem.segmented() ? 1 : problem.cuts_k() ? listed : problem.batch.count;
-    return std::int64_t{row_tiles(listed)} * ceil_div(problem.n, strip_width(problem)) * entries;
-  }
-  __device__ int listed() const { return problem.bounded() ? list.count() : 0; }
-
-  cuda::WorkList list;
-  Problem problem;
-};
-
-/// A tile's weight rows are its columns; under a gated activation, the gate's and then the up projection's.
-struct Tile {
-  __device__ Tile(const Job& job, std::int64_t index, int part)
-      : problem(job.problem), width(kTile / problem.projections()) {
-    const int tiles_m = job.row_tiles(job.listed()), strips = ceil_div(problem.n, strip_width(problem));
-    const int down = index % tiles_m, place = index / tiles_m / strips;
-    cuda::Listed at = problem.segmented() ? job.list[down] : cuda::Listed{place, down * kTile, problem.m};
-    if (problem.cuts_k()) {
-      const cuda::Listed groups = job.list[place];
-      at.entry = groups.entry;
-      begin_k = groups.begin * kGroup, end_k = min(std::int64_t{groups.end} * kGroup, std::int64_t{problem.k});
-    }
-    batch = at.entry;
-    row = at.begin;
-    col = index / tiles_m % strips * strip_width(problem) + part * width;
-    rows = min(kTile, at.end - row);
-    cols = min(width, problem.n - col);
-  }
-
-  // Rows past an edge repeat the last, and their sums are never stored.
-  __device__ int token(int i) const { return problem.row_of_a(row + min(i, rows - 1)); }
-  __device__ const Projection& projection(int i) const { return problem.weights[i >= width]; }
-  __device__ int weight_row(int i) const { return col + min(i & (width - 1), cols - 1); }
-
-  const Problem& problem;
-  int width, batch, row, col, rows, cols;
-  int begin_k = 0, end_k = problem.k;
-};
 
 /// `row_start(i)` is the address of the tile's row i, whose elements lie `stride` apart.
 template <DType Stored, DType Widened, class RowStart>
@@ -188,43 +138,6 @@ __device__ __forceinline__ void multiply(float (&sums)[2][4][4], const Slab& tok
   }
 }
 
-constexpr int kRun = 4;
-using Run = float[kRun];
-
-struct TileRun : TermsRun<kRun> {
-  __device__ static constexpr bool fuses_bias(int side) { return side == 1; }  // the other may stop before its bias
-};
-
-/// Calls `body(row, col)` for each of this thread's runs of a tile.
-template <class Body>
-__device__ __forceinline__ void for_each_run(const Tile& tile, Body&& body) {
-  const int col = threadIdx.x * kRun % tile.width;
-#pragma unroll 1
-  for (int row = threadIdx.x * kRun / tile.width; row < tile.rows && col < tile.cols;
-       row += kThreads * kRun / tile.width)
-    body(row, col);
-}
-
-/// Calls `use(values, row, col)` for each run, with every step before the output's scale done.
-template <class Use>
-__device__ __forceinline__ void finish_tile(const Tile& tile, const Destination& destination, const Slab& sums,
-                                            Use&& use) {
-  const Problem& problem = tile.problem;
-  float amax = 0;
-  ColumnTerms<kRun> terms;
-  terms.load(problem, tile.batch, tile.weight_row(threadIdx.x * kRun));
-  for_each_run(tile, [&](int row, int col) {
-    Run unscaled[2], values;
-#pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i)
-      unscaled[i / kRun][i % kRun] = __uint_as_float(sums[row][(col + i / kRun * tile.width) % kTile + i % kRun]);
-    const RowRun place{problem, destination, tile.batch, tile.row + row, tile.col + col, tile.cols - col};
-    finish_run<TileRun::kRecipe>(problem.finishing(), TileRun{{place, terms, unscaled}}, values, amax);
-    use(values, row, col);
-  });
-  if (problem.amax.present) publish_amax(problem, amax);
-}
-
 /// Leaves a tile's sums in `tokens`. `Total` is int for int8 x int8: a slab's sum is below 2^24, so fp32 holds it
 /// exactly.
 template <DType Widened, class Total>
@@ -299,7 +212,7 @@ __device__ __forceinline__ void sum_four_bit_tile(const Tile& tile, Slab& tokens
 }
 
 template <DType Widened, class Total, bool FourBits = false>
-__global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ Tiling job) {
   const Problem& problem = job.problem;
   __shared__ alignas(16) Slab sums;
   __shared__ float row_maxima[kTile];
@@ -311,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ J
   for (std::int64_t index = blockIdx.x; index < job.strips(job.listed()); index += gridDim.x) {
     const Tile first(job, index, 0);
     const Destination destination(problem, first.batch);
-    const int parts = ceil_div(min(strip_width(problem), problem.n - first.col), first.width);
+    const int parts = ceil_div(min(job.strip_width(), problem.n - first.col), first.width);
     if (threadIdx.x < kTile) row_maxima[threadIdx.x] = 0;
     for (int part = 0, count = 0; part < parts; ++part) {
       const Tile tile(job, index, part);
@@ -319,7 +232,10 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ J
         sum_four_bit_tile<Widened>(tile, sums);
       else
         sum_tile<Widened, Total>(tile, sums);
-      finish_tile(tile, destination, sums, [&](Run& values, int row, int col) {
+      const auto load = [&](Run& run, int row, int side, int col) {
+        add_runs(run, &sums[row][side * tile.width + col], 1, 0, false);
+      };
+      finish_tile(tile, destination, load, [&](Run& values, int row, int col) {
         if (!by_groups)
           return destination.store(values, tile.row + row, tile.col + col, tile.cols - col, destination.inverse_scale);
         raise_atomically(&row_maxima[row], amax_of_first(values, tile.cols - col));
@@ -358,18 +274,13 @@ class PortableKernel final : public Kernel {
     const DType type = problem.a.dtype;
     const auto for_four_bits =
         type == DType::bf16 ? product<DType::bf16, float, true> : product<DType::fp16, float, true>;
-    const auto function = problem.has_four_bits()                                 ? for_four_bits
-                          : type == DType::fp32                                   ? product<DType::fp32, float>
-                          : type == DType::bf16                                   ? product<DType::bf16, float>
-                          : type == DType::int8 && !problem.scales_vary_along_k() ? product<DType::fp16, int>
-                                                                                  : product<DType::fp16, float>;
-    const Job job{cuda::list_work(problem, kTile, context), problem};
-    const int listed = problem.bounded() ? cuda::longest_list(problem, kTile) : 0;
-    cuda::launch_kernel(reinterpret_cast<const void*>(function),
-                        {.blocks = std::min<unsigned>(cuda::blocks_for(job.strips(listed)), problem.max_blocks),
-                         .threads = kThreads,
-                         .may_start_early = problem.overlap >= 0},
-                        &job, context);
+    const auto function = problem.has_four_bits()  ? for_four_bits
+                          : type == DType::fp32    ? product<DType::fp32, float>
+                          : type == DType::bf16    ? product<DType::bf16, float>
+                          : sums_integers(problem) ? product<DType::fp16, int>
+                                                   : product<DType::fp16, float>;
+    const Tiling job = Tiling::of(problem, kTile, kTile, context);
+    cuda::launch_kernel(reinterpret_cast<const void*>(function), job.grid(kThreads), &job, context);
   }
 };
 

@@ -7,14 +7,6 @@
 
 namespace gemm8::detail::stream {
 
-/// Four 8-bit values as two pairs. Split like this, the conversion reads the upper half of the word without a shift.
-template <DType From, DType To>
-__device__ __forceinline__ uint2 widen_word(std::uint32_t word) {
-  std::uint16_t low, high;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
-  return {widen_pair<From, To>(low), widen_pair<From, To>(high)};
-}
-
 template <DType Type>
 __device__ __forceinline__ uint4 widen_run(std::uint32_t first, std::uint32_t second) {
   const uint2 low = widen_word<Type, DType::fp16>(first), high = widen_word<Type, DType::fp16>(second);

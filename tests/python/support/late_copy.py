@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from support.streams import delay
+from support.walk import is_hopper
 
 BLOCKS, THREADS = 8, 512  # few, so that the successor finds free SMs
 PTX = b"""
@@ -121,4 +122,4 @@ def hold_sms(device, count, nanoseconds):
 
 
 def has_dependent_launch(device):
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return is_hopper(device)

@@ -41,6 +41,11 @@ def runs(cases, device, prefix, distinct):
     return list(found.values())
 
 
+def is_hopper(device):
+    """As gemm8 sees it, which GEMM8_CAPABILITY changes."""
+    return "stream" in planner.kernel_names(device)
+
+
 def family_or_all(family, device):
     """The prefix of one family of kernels, or of all where the device lacks that one."""
     return family if any(name.startswith(family) for name in planner.kernel_names(device)) else ""

@@ -1,0 +1,50 @@
+// The `pipelined` kernels: their shapes and their parameters. pipelined.cu says how they work.
+#pragma once
+
+#include "cuda/portable/tiling.h"
+
+namespace gemm8::detail::portable {
+
+constexpr int kPipelinedWarps = 8, kPipelinedThreads = 32 * kPipelinedWarps, kMostStages = 8;
+constexpr int kLineBytes = 128;  // of shared memory's banks, within which a row's pieces are swizzled
+
+/// A tile, and how the warps share it.
+struct Shape {
+  int tokens, weight_rows;
+  int warps_n, warps_m, warps_k;  // along the weight's rows, the tokens and K
+
+  /// A stage has a step for each warp along K.
+  GEMM8_INLINE constexpr int stage_k() const { return warps_k * kGroup; }
+  GEMM8_INLINE constexpr int weight_pitch(DType type) const {
+    const auto bytes = static_cast<int>(format_of(type).bytes_of(stage_k()));
+    return bytes < kLineBytes ? kLineBytes : bytes;
+  }
+  /// Of the sums in shared memory, as [part of K][token][weight row]. The padding spreads a warp's stores over all
+  /// banks.
+  GEMM8_INLINE constexpr int sums_pitch() const { return weight_rows + 4; }
+  /// Converting them would take the largest tile longer than its products do.
+  GEMM8_INLINE constexpr bool takes_fp8_tokens() const { return tokens < 128; }
+};
+
+/// Those that do not split K come first: they round alike, and so serve batch invariance.
+constexpr Shape kShapes[]{{128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {64, 32, 2, 2, 2}, {16, 32, 2, 1, 4}};
+
+/// The start of a block's shared memory: where each of the tile's weight rows starts, and then each token.
+using RowStarts = const char* [256];
+
+/// Offsets into a stage, which starts with the weights.
+struct StageLayout {
+  int tokens, scales, zeros, bytes;
+  int runs;  // of a 4-bit row's elements that share a scale
+};
+
+struct PipelinedJob {
+  Tiling tiling;
+  StageLayout layout;
+  int stages;
+};
+
+const void* pipelined_function(int shape);
+void add_pipelined_kernels(KernelTable& table);
+
+}  // namespace gemm8::detail::portable

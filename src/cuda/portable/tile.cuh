@@ -1,0 +1,102 @@
+// What the kernels for any GPU share: which tile a block takes, and how it finishes the tile's sums.
+#pragma once
+
+#include "core/column_terms.h"
+#include "cuda/amax.cuh"
+#include "cuda/portable/tiling.h"
+
+namespace gemm8::detail::portable {
+
+/// A tile's weight rows are its columns; under a gated activation, the gate's and then the up projection's.
+struct Tile {
+  __device__ Tile(const Tiling& tiling, std::int64_t index, int part = 0)
+      : problem(tiling.problem), width(tiling.weight_rows / problem.projections()) {
+    // Blocks that run together stay within a band of rows, whose tokens L2 can hold.
+    constexpr int kBand = 16;
+    const int tiles_m = tiling.row_tiles(tiling.listed()), strips = ceil_div(problem.n, tiling.strip_width());
+    const std::int64_t in_entry = std::int64_t{tiles_m} * strips, in_band = std::int64_t{kBand} * strips;
+    const int place = index / in_entry, first = index % in_entry / in_band * kBand;
+    const int height = min(kBand, tiles_m - first), rest = index % in_entry % in_band, down = first + rest % height;
+    cuda::Listed at = problem.segmented() ? tiling.list[down] : cuda::Listed{place, down * tiling.tokens, problem.m};
+    if (problem.cuts_k()) {
+      const cuda::Listed groups = tiling.list[place];
+      at.entry = groups.entry;
+      begin_k = groups.begin * kGroup, end_k = min(std::int64_t{groups.end} * kGroup, std::int64_t{problem.k});
+    }
+    batch = at.entry;
+    row = at.begin;
+    col = rest / height * tiling.strip_width() + part * width;
+    rows = min(tiling.tokens, at.end - row);
+    cols = min(width, problem.n - col);
+  }
+
+  // Rows past an edge repeat the last, and their sums are never stored.
+  __device__ int token(int i) const { return problem.row_of_a(row + min(i, rows - 1)); }
+  __device__ const Projection& projection(int i) const { return problem.weights[i >= width]; }
+  __device__ int weight_row(int i) const { return col + min(i & (width - 1), cols - 1); }
+
+  const Problem& problem;
+  int width, batch, row, col, rows, cols;
+  int begin_k = 0, end_k = problem.k;
+};
+
+constexpr int kRun = 4;
+using Run = float[kRun];
+
+struct TileRun : TermsRun<kRun> {
+  __device__ static constexpr bool fuses_bias(int side) { return side == 1; }  // the other may stop before its bias
+};
+
+/// Calls `body(row, col)` for each of this thread's runs of a tile.
+template <class Body>
+__device__ __forceinline__ void for_each_run(const Tile& tile, Body&& body) {
+  const int col = threadIdx.x * kRun & (tile.width - 1), stride = blockDim.x * kRun / tile.width;
+#pragma unroll 1
+  for (int row = threadIdx.x * kRun / tile.width; row < tile.rows && col < tile.cols; row += stride) body(row, col);
+}
+
+/// `load(sums, row, side, col)` reads a run's sums. `use(values, row, col)` gets it with every step before the output's
+/// scale done.
+template <class Load, class Use>
+__device__ __forceinline__ void finish_tile(const Tile& tile, const Destination& destination, Load&& load, Use&& use) {
+  const Problem& problem = tile.problem;
+  float amax = 0;
+  ColumnTerms<kRun> terms;
+  terms.load(problem, tile.batch, tile.weight_row(threadIdx.x * kRun));
+  for_each_run(tile, [&](int row, int col) {
+    Run unscaled[2]{}, values;
+    load(unscaled[0], row, 0, col);
+    if (problem.gated()) load(unscaled[1], row, 1, col);
+    const RowRun place{problem, destination, tile.batch, tile.row + row, tile.col + col, tile.cols - col};
+    finish_run<TileRun::kRecipe>(problem.finishing(), TileRun{{place, terms, unscaled}}, values, amax);
+    use(values, row, col);
+  });
+  if (problem.amax.present) publish_amax(problem, amax);
+}
+
+/// The same for an output without group scales, which it stores.
+template <class Load>
+__device__ __forceinline__ void finish_and_store(const Tile& tile, Load&& load) {
+  const Destination destination(tile.problem, tile.batch);
+  finish_tile(tile, destination, load, [&](Run& values, int row, int col) {
+    destination.store(values, tile.row + row, tile.col + col, tile.cols - col, destination.inverse_scale);
+  });
+}
+
+/// Adds up `count` runs that lie `stride` apart. They hold int32 if `integers`, whose sum is exact.
+__device__ __forceinline__ void add_runs(Run& sums, const std::uint32_t* first, int count, int stride, bool integers) {
+  int whole[kRun]{};
+#pragma unroll
+  for (int part = 0; part < count; ++part) {
+    const auto run = *reinterpret_cast<const Packet<DType::fp32, kRun>*>(first + part * stride);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      whole[i] += static_cast<int>(run.words[i]);
+      sums[i] = part == 0 ? __uint_as_float(run.words[i]) : sums[i] + __uint_as_float(run.words[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) sums[i] = integers ? static_cast<float>(whole[i]) : sums[i];
+}
+
+}  // namespace gemm8::detail::portable
