@@ -18,7 +18,7 @@ struct Choice {
 /// The candidate that the tuning table names, or else the one with the lowest estimate.
 GEMM8_API Choice choose(const Problem& problem, const DeviceInfo& device);
 /// The kernel that a configuration names. Refuses one that is not legal for the problem.
-const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device);
+GEMM8_API const Kernel& legal_kernel(const Config& config, const Problem& problem, const DeviceInfo& device);
 
 /// The prefix that `restrict_kernels` was last given.
 std::string kernel_restriction();

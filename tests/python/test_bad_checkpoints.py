@@ -51,11 +51,11 @@ def test_a_bad_tensor(tmp_path, name, tensor, words):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "awq"}, ["config.json", "'awq'"]),
+        ({"quant_method": "hqq"}, ["config.json", "'hqq'"]),
         (BLOCK | {"weight_block_size": [64, 64]}, ["config.json", "_proj.weight", "[64, 64]"]),
         (TENSOR | {"activation_scheme": "static"}, [WEIGHTS, "_proj.input_scale"]),
         (FBGEMM | {"activation_scale_ub": "1200"}, ["config.json", "activation_scale_ub is '1200'"]),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ["config.json", "'NVFP4'"]),
+        ({"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, ["config.json", "'INT8_SQ'"]),
         ({"quant_method": "compressed-tensors"}, ["config.json", "config_groups"]),
         ("fp8", ["config.json", "not an object"]),
         (None, [WEIGHTS, "_proj.weight", "no quantization_config"]),
@@ -68,7 +68,7 @@ def test_bad_settings(tmp_path, settings, words):
 @pytest.mark.parametrize(
     ("part", "change", "word"),
     [
-        ("weights", {"num_bits": 4}, "num_bits is 4"),
+        ("weights", {"num_bits": 6}, "num_bits is 6"),
         ("weights", {"symmetric": False}, "symmetric is False"),
         ("weights", {"strategy": "group", "group_size": 32}, "group_size is 32"),
         ("input_activations", {"dynamic": False}, "strategy is 'token'"),

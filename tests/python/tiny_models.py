@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gemm8
-from support import reference
+from support import four_bits, reference
 from support.compare import assert_same_bits
 from support.formats import BF16, E4M3, INT8
 
@@ -135,7 +135,7 @@ def twin(model):
     result = type(model)(copy.deepcopy(model.config)).to(model.device, torch.float64).eval()
     result.load_state_dict(dict(model.named_parameters()), strict=False)
     for name, layer in layers(model).items():
-        wide, values = result.get_submodule(name), reference.real(layer.weight_data, layer.weight_scale)
+        wide, values = result.get_submodule(name), four_bits.real(layer.quantized_weight)
         wide.weight.data = values if isinstance(wide, torch.nn.Linear) else values.mT
         wide.register_forward_pre_hook(lambda _, args, layer=layer: rounded_input(layer, args[0]))
     return result

@@ -1,12 +1,14 @@
 """`quant_method: compressed-tensors`: groups of layers, each with a scheme of its own."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from gemm8._checkpoints.recipe import Kinds, Reader, Recipe, Settings, UnsupportedError, expect
+from gemm8._checkpoints.compressed_packing import read_floats, read_integers
+from gemm8._checkpoints.recipe import FourBits, Kinds, Reader, Recipe, Settings, UnsupportedError, expect, integer_recipe
 from gemm8._error import Error
 from gemm8._modules.scheme import GROUP
 from gemm8._ops.quantize import Scaling
@@ -17,6 +19,10 @@ _STRATEGIES: dict[str, dict[str, Any]] = {
     "group": {"strategy": "group", "group_size": GROUP},
     "block": {"strategy": "block", "block_structure": [GROUP, GROUP]},
 }
+_FOUR_BIT_LAYOUTS = (
+    *("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
+    *("int-quantized", "naive-quantized", "mixed-precision"),
+)
 
 
 def reader(settings: Settings) -> Reader:
@@ -33,26 +39,46 @@ def reader(settings: Settings) -> Reader:
         for targets in (names, matches, ("Linear", "Conv1D")):
             for target in targets:
                 if target in groups:
-                    return _recipe(groups[target])
+                    return _recipe(groups[target], settings.get("format"))
         raise UnsupportedError(f"none of the config_groups has {names[0]} among its targets.")
 
     return recipe
 
 
-def _recipe(group: Settings) -> Recipe:
+def _recipe(group: Settings, layout: str | None) -> Recipe:
     weights, inputs = group["weights"], group.get("input_activations")
+    if expect(weights, "num_bits", 8, 4, None) == 4:
+        expect({"format": group.get("format") or layout}, "format", *_FOUR_BIT_LAYOUTS)
+        # There are no 4-bit products, so such inputs stay in 16 bits. 8-bit ones of either type become FP8.
+        wide = not inputs or inputs.get("num_bits") == 4
+        return dataclasses.replace(_four_bits(weights), inputs=None if wide else _inputs(inputs, with_groups=False))
+    if (group.get("format") or layout) == "pack-quantized":
+        raise UnsupportedError("format is 'pack-quantized' with 8 bits, but gemm8 reads it only with 4.")
     scaling = _strategy(weights, {"tensor": "tensor", "channel": "row", "group": "group", "block": "block"})
     expect(weights, "symmetric", True, None)
     expect(weights, "actorder", None, False, "weight", "static")
     if not inputs:
         return Recipe(scaling, None)
     expect(inputs, "type", weights.get("type"))
+    return Recipe(scaling, _inputs(inputs, with_groups=True))
+
+
+def _four_bits(weights: Settings) -> Recipe:
+    if expect(weights, "type", "int", "float") == "float":
+        size = expect(weights, "group_size", 16, 32)
+        expect(weights, "strategy", "tensor_group" if size == 16 else "group")
+        return Recipe("group", None, four_bits=FourBits("e2m1", size, read_floats))
+    size = weights.get("group_size") if expect(weights, "strategy", "group", "channel") == "group" else -1
+    return integer_recipe(weights.get("symmetric") is not False, size, read_integers)
+
+
+def _inputs(inputs: Settings, *, with_groups: bool) -> Any:
     if not inputs.get("dynamic"):
         _strategy(inputs, {"tensor": "tensor"})
         expect(inputs, "symmetric", True, None)
-        return Recipe(scaling, "static")
+        return "static"
     # Nothing stored depends on how a dynamic input is rounded, so an asymmetric one is rounded symmetrically.
-    return Recipe(scaling, _strategy(inputs, {"tensor": "tensor", "token": "row", "group": "group"}))
+    return _strategy(inputs, {"tensor": "tensor", "token": "row", **({"group": "group"} if with_groups else {})})
 
 
 def _strategy(arguments: Settings, scalings: dict[str, Scaling]) -> Scaling:
@@ -87,8 +113,23 @@ def _group(dtype: torch.dtype, recipe: Recipe, layer: str) -> Settings:
     kind = "int" if dtype == torch.int8 else "float"
     shared = {"num_bits": 8, "type": kind, "symmetric": True}
     weights = {**shared, "dynamic": False, **_STRATEGIES[recipe.scaling]}
+    layout = "naive-quantized" if recipe.inputs is None else f"{kind}-quantized"
+    if recipe.four_bits:
+        layout, weights = _packing(recipe.four_bits, recipe.reordered)
     if recipe.inputs is None:
-        return {"format": "naive-quantized", "weights": weights, "input_activations": None}
+        return {"format": layout, "weights": weights, "input_activations": None}
     strategy = (_STRATEGIES | {"row": {"strategy": "token"}, "static": _STRATEGIES["tensor"]})[recipe.inputs]
     inputs = {**shared, "dynamic": recipe.inputs != "static", **strategy}
-    return {"format": f"{kind}-quantized", "weights": weights, "input_activations": inputs}
+    return {"format": layout, "weights": weights, "input_activations": inputs}
+
+
+def _packing(kind: FourBits, reordered: bool) -> tuple[str, Settings]:
+    name, size, _ = kind
+    weights: Settings = {"num_bits": 4, "type": "int", "symmetric": name != "uint4", "dynamic": False}
+    weights |= {"strategy": "group", "group_size": size} if size else {"strategy": "channel"}
+    if name != "e2m1":
+        return "pack-quantized", weights | ({"actorder": "group"} if reordered else {})
+    if size == 16:
+        nvfp4 = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+        return "nvfp4-pack-quantized", weights | {"type": "float"} | nvfp4
+    return "mxfp4-pack-quantized", weights | {"type": "float", "scale_dtype": "torch.uint8"}

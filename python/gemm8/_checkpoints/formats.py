@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gemm8._checkpoints import compressed_tensors, fbgemm, fp8, modelopt
+from gemm8._checkpoints import awq, compressed_packing, compressed_tensors, fbgemm, fp8, gptq, modelopt, mxfp4
 from gemm8._checkpoints.files import read_json, refusal
+from gemm8._checkpoints.packed import Packed, Tensors
 from gemm8._checkpoints.recipe import Kinds, Reader, Recipe, Settings, UnsupportedError, expect
 
-__all__ = ["Format", "Recipe", "describe", "find_format", "without_format"]
+__all__ = ["OWN_FILES", "Format", "Recipe", "describe", "find_format", "without_format"]
 
 _KEY = "quantization_config"
 _READERS = {
@@ -21,7 +22,20 @@ _READERS = {
     "compressed-tensors": compressed_tensors.reader,
     "fbgemm_fp8": fbgemm.reader,
     "modelopt": modelopt.reader,
+    "gptq": gptq.reader,
+    "awq": awq.reader,
+    "mxfp4": mxfp4.reader,
 }
+# Of the formats that have 4 bits, what finds such matrices among the tensors.
+_FINDERS = {
+    "compressed-tensors": compressed_packing.matrices,
+    "modelopt": modelopt.matrices,
+    "gptq": gptq.matrices,
+    "awq": awq.matrices,
+    "mxfp4": mxfp4.matrices,
+}
+# Where older exports keep their settings, and of which format each file is.
+OWN_FILES = {modelopt.FILE: "modelopt", gptq.FILE: "gptq"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,13 @@ class Format:
     @cached_property
     def _reader(self) -> Reader:
         return _READERS[self.settings["quant_method"]](self.settings)
+
+    def packed(self, tensors: Tensors) -> list[Packed]:
+        find = _FINDERS.get(self.settings["quant_method"])
+        try:
+            return list(find(self.settings, tensors)) if find else []
+        except UnsupportedError as error:
+            raise refusal(self.file, str(error)) from None
 
     def recipe(self, layer: str, tensor: str) -> Recipe:
         """For the layer with this name in the model, whose weight has that name in the files."""
@@ -47,9 +68,10 @@ def find_format(folder: Path, config: Settings) -> Format | None:
     """A model of several parts may keep the settings in the config of the part that is quantised."""
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     file, settings = folder / "config.json", next((part[_KEY] for part in parts if part.get(_KEY) is not None), None)
-    if settings is None and (folder / modelopt.FILE).exists():
-        file = folder / modelopt.FILE
-        settings = {**read_json(file), "quant_method": "modelopt"}
+    for name, method in OWN_FILES.items():
+        if settings is None and (folder / name).exists():
+            file = folder / name
+            settings = {**read_json(file), "quant_method": method}
     if settings is None:
         return None
     if not isinstance(settings, dict):

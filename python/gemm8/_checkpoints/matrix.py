@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gemm8._checkpoints import compressed_packing
 from gemm8._checkpoints.files import WIDE_DTYPES, Stored
+from gemm8._checkpoints.packed import Members, Packed, PackedMatrix
 from gemm8._checkpoints.recipe import Recipe, Settings
 from gemm8._modules import scheme
 from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import Quantized, Quantized4
 
 DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I8": torch.int8}
 _SCALE_DTYPES = (*WIDE_DTYPES, "F8_E8M0")
@@ -42,38 +45,53 @@ def k_last(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
 
 def find_matrix(
     weight: Stored, tensors: Mapping[str, Stored], recipe: Recipe, parts: Sequence[int], transposed: bool
-) -> StoredMatrix:
+) -> StoredMatrix | PackedMatrix:
     """`parts` are the heights of the projections that it was joined from. Each may have kept a scale of its own."""
+    if recipe.four_bits:
+        if not isinstance(weight, Packed) and weight.dtype != "I8":
+            raise weight.refusal(f"has type {weight.dtype}, but its settings give it 4 bits.")
+        members = Members(weight, tensors, parts)
+        unpack = recipe.four_bits.unpacker(members, recipe.four_bits)
+        inputs, static = _inputs(weight, tensors, recipe, parts)
+        return PackedMatrix(weight, k_last(weight.shape, transposed), recipe, inputs, (*members.found, *static), unpack)
     if weight.dtype not in DTYPES:
         raise weight.refusal(f"has type {weight.dtype}, but gemm8 reads {', '.join(DTYPES)}.")
 
-    def first(*names: str) -> Stored | None:
-        return next((tensors[name] for name in names if name in tensors), None)
-
-    stored_scale = first(f"{weight.name}_scale", f"{weight.name}_scale_inv")
+    stored_scale = _first(tensors, f"{weight.name}_scale", f"{weight.name}_scale_inv")
     if stored_scale is None:
         raise weight.refusal(f"has 8 bits, but there is neither {weight.name}_scale nor {weight.name}_scale_inv.")
     scale, scaling = _weight_scale(stored_scale, weight, recipe.scaling, parts, transposed)
+    inputs, static = _inputs(weight, tensors, recipe, parts)
+    return StoredMatrix(weight, transposed, recipe, scale, scaling, inputs, (stored_scale, *static))
 
-    static = first(_beside(weight.name, "input_scale"), _beside(weight.name, "activation_scale"))
+
+def _first(tensors: Mapping[str, Stored], *names: str) -> Stored | None:
+    return next((tensors[name] for name in names if name in tensors), None)
+
+
+def _inputs(
+    weight: Stored, tensors: Mapping[str, Stored], recipe: Recipe, parts: Sequence[int]
+) -> tuple[scheme.Inputs, tuple[Stored, ...]]:
+    """With the tensor that a static scale is from."""
+    static = _first(tensors, _beside(weight.name, "input_scale"), _beside(weight.name, "activation_scale"))
     if recipe.inputs != "static" and not (static and recipe.static_if_stored):
-        inputs = scheme.Inputs(recipe.inputs, None, recipe.power_of_two, recipe.amax_limit)
-        return StoredMatrix(weight, transposed, recipe, scale, scaling, inputs, (stored_scale,))
+        return scheme.Inputs(recipe.inputs, None, recipe.power_of_two, recipe.amax_limit), ()
     if static is None:
         raise weight.refusal(f"takes a static input scale, but there is no {_beside(weight.name, 'input_scale')}.")
     input_scale = _read_scale(static)
     if input_scale.numel() not in (1, len(parts) or 1, *weight.shape[:-2]):
         raise static.refusal(f"has shape {list(static.shape)}. A static scale has one element.")
-    inputs = scheme.Inputs("tensor", input_scale.max())
-    return StoredMatrix(weight, transposed, recipe, scale, scaling, inputs, (stored_scale, static))
+    return scheme.Inputs("tensor", input_scale.max()), (static,)
 
 
-def to_store(
-    name: str, data: Tensor, scale: Tensor, input_scale: Tensor | None, settings: Settings
-) -> dict[str, Tensor]:
+def to_store(name: str, weight: Quantized, inputs: scheme.Inputs, settings: Settings) -> dict[str, Tensor]:
     """The tensors of the weight with this name, in the format that has these settings."""
-    tensors = {name: data, f"{name}_scale_inv" if settings["quant_method"] == "fp8" else f"{name}_scale": scale}
-    return tensors if input_scale is None else tensors | {_beside(name, "input_scale"): input_scale}
+    if isinstance(weight, Quantized4):
+        tensors = compressed_packing.to_store(name, weight, inputs.order)
+    else:
+        scale_name = f"{name}_scale_inv" if settings["quant_method"] == "fp8" else f"{name}_scale"
+        tensors = {name: weight.data, scale_name: weight.scale}
+    return tensors if inputs.scale is None else tensors | {_beside(name, "input_scale"): inputs.scale}
 
 
 def _beside(weight: str, member: str) -> str:

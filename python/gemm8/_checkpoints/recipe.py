@@ -1,14 +1,20 @@
-"""What a format's settings say about a matrix that is stored in 8 bits, or is to be saved so."""
+"""What a format's settings say about a matrix that is stored in 8 or 4 bits, or is to be saved so."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from gemm8._ops.quantize import Scaling
 
 Settings = dict[str, Any]
+
+
+class FourBits(NamedTuple):
+    format: str  # as in `Quantized4`
+    group_size: int | None
+    unpacker: Any = None  # a `packed.Unpacker`, for one that is being loaded
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,8 @@ class Recipe:
     static_if_stored: bool = False
     power_of_two: bool = False
     amax_limit: float | None = None
+    four_bits: FourBits | None = None
+    reordered: bool = False  # whether a 4-bit weight that is being saved has its columns sorted
 
 
 # From a layer's names, in the model and in the files.
@@ -28,6 +36,14 @@ Kinds = Mapping[tuple[torch.dtype, Recipe], Sequence[str]]
 
 class UnsupportedError(Exception):
     pass
+
+
+def integer_recipe(symmetric: bool, group_size: Any, unpacker: Any) -> Recipe:
+    """For 4 bits and 16-bit inputs. A size of -1 is a whole row."""
+    if not (type(group_size) is int and (group_size in (-1, 32, 64) or (group_size > 0 and group_size % 128 == 0))):
+        raise UnsupportedError(f"group_size is {group_size!r}, but gemm8 reads 32, 64, multiples of 128 and -1.")
+    kind = FourBits("int4" if symmetric else "uint4", None if group_size == -1 else group_size, unpacker)
+    return Recipe("row" if group_size == -1 else "group", None, four_bits=kind)
 
 
 def expect(settings: Settings, key: str, *choices: Any) -> Any:

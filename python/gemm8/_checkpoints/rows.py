@@ -1,14 +1,16 @@
 """Scales that follow their rows, when a file joins, splits or reorders the matrices of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemm8._modules.four_bits import joined, with_row_factors
 from gemm8._modules.scheme import GROUP
 from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import Quantized4
 
 # The scaling with a scale for each row, which holds any selection of the rows without loss.
 BY_ROW: dict[Scaling, Scaling] = {"tensor": "row", "row": "row", "block": "group", "group": "group"}
@@ -25,7 +27,8 @@ class Piece(NamedTuple):
         flat = matrices.flatten(0, -2)
         if isinstance(self.rows, range):
             return flat[self.rows.start : self.rows.stop]
-        return flat.view(torch.uint8)[self.rows.to(flat.device)].view(flat.dtype)
+        bits = flat.view(torch.uint8) if flat.itemsize == 1 else flat
+        return bits[self.rows.to(flat.device)].view(flat.dtype)
 
     def scales(self, scale: Tensor, scaling: Scaling, height: int) -> Tensor:
         """A row of scales for each of these rows, from the grid over matrices of that height."""
@@ -65,6 +68,12 @@ class Numbering:
             in_order, first = bool((rows.diff() == 1).all()), int(rows[0])
             pieces.append(Piece(self._sources[index], range(first, first + len(rows)) if in_order else rows))
         return pieces
+
+
+def four_bit_rows(pieces: Sequence[Piece], weight_of: Callable[[Any], Quantized4]) -> Quantized4:
+    """The matrix that these rows of 4-bit weights make."""
+    parts = [with_row_factors(weight_of(piece.source))._map(piece.of) for piece in pieces]
+    return parts[0] if len(parts) == 1 else joined(parts)
 
 
 def shared(scales: Tensor, scaling: Scaling) -> Tensor | None:

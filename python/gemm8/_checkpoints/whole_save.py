@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gemm8._checkpoints import modelopt
 from gemm8._checkpoints.files import weight_names
+from gemm8._checkpoints.formats import OWN_FILES
 
 _WRITING, _WRITTEN = ".gemm8-writing", ".gemm8-written"
 _OUTDATED = "outdated.json"  # lists the old save's files that no new one overwrites
@@ -41,7 +41,7 @@ def _outdated(folder: Path, new: set[str], variant: str | None) -> list[str]:
     if not new & {single, index}:  # Only an adapter was saved.
         return []
     shard = re.compile(re.escape(single.removesuffix(".safetensors")) + r"-\d+-of-\d+\.safetensors")
-    known = (single, index, *([modelopt.FILE] if variant is None else []))
+    known = (single, index, *(OWN_FILES if variant is None else []))
     return [name for name in os.listdir(folder) if name not in new and (name in known or shard.fullmatch(name))]
 
 

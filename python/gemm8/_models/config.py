@@ -25,6 +25,7 @@ class Gemm8Config(Options):
     _files: ClassVar[Any] = ()  # if transformers is given their tensors, and not their folder
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check(self._function)
         if importlib.util.find_spec("transformers") is None:
             raise Error(f"gemm8.{self._function}: transformers is not installed. Install gemm8[transformers].")
@@ -34,7 +35,8 @@ class Gemm8Config(Options):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold, for transformers to print."""
-        plain = {name: getattr(self, name) for name in ("quant_method", "scaling", "input_scaling", "head", "fuse")}
+        names = ("quant_method", "scaling", "group_size", "input_scaling", "head", "fuse")
+        plain = {name: getattr(self, name) for name in names}
         return {**plain, "weight_dtype": str(self.weight_dtype).removeprefix("torch.")}
 
     def __deepcopy__(self, memo: object) -> "Gemm8Config":

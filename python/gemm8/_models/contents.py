@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from gemm8._checkpoints.assembly import Assembly
 from gemm8._checkpoints.files import WIDE_DTYPES, Stored, refusal
 from gemm8._checkpoints.formats import Format
-from gemm8._checkpoints.matrix import StoredMatrix, find_matrix, k_last
+from gemm8._checkpoints.matrix import find_matrix, k_last
 from gemm8._checkpoints.rows import Numbering, Piece
 from gemm8._models import linears
 from gemm8._models.choice import is_layer, objection
@@ -25,9 +26,12 @@ _Group = dict[Stored, Route]  # the tensors that transformers would make one or 
 
 class Contents:
     def __init__(self, model: Any, naming: Naming, tensors: Mapping[str, Stored], published: Format | None) -> None:
+        packed = [] if published is None else published.packed(tensors)
+        self.renamed = {name: naming.renamed(name) for name in (*tensors, *(each.name for each in packed))}
+        replaced = {each.codes.name for each in packed}
+        tensors = {name: x for name, x in tensors.items() if name not in replaced} | {x.name: x for x in packed}
         self._model, self._naming, self._tensors, self._published = model, naming, tensors, published
         self._pieces: dict[str, dict[str, list[Piece]]] = defaultdict(dict)  # by layer and part
-        self.renamed = {name: naming.renamed(name) for name in tensors}
 
         groups: dict[str, _Group] = defaultdict(dict)
         one_by_one: dict[str, dict[tuple[str, int], Stored]] = defaultdict(dict)
@@ -48,7 +52,7 @@ class Contents:
 
         self.quantized = {name: self._assembly(name, parts) for name, parts in self._pieces.items()}
         if published is not None and not self.quantized:
-            raise refusal(published.file, "it describes a quantised model, but no layer has an FP8 or int8 weight.")
+            raise refusal(published.file, "it describes a quantised model, but no layer has a weight of 8 or 4 bits.")
 
     def _add_one_by_one(self, name: str, found: Mapping[tuple[str, int], Stored]) -> None:
         """Experts in 8 bits, under the names that need none of the model's converters."""
@@ -91,7 +95,7 @@ class Contents:
         name, expected = target.rpartition(".")[0], self._naming.state[target].shape
         module, steps = self._model.get_submodule(name), getattr(route.converter, "operations", ())
         if len(steps) > 1:
-            raise tensor.refusal("has 8 bits, but transformers reorders it in a way that its scales cannot follow.")
+            raise tensor.refusal("is quantised, but transformers reorders it in a way that its scales cannot follow.")
         flipped = any(not (step.check_dims and tensor.shape == expected) for step in steps)
         form = form_of(module)
         if linears.is_conv1d(module):  # Its weight is stored as any other layer's, since its scales are.
@@ -116,7 +120,7 @@ class Contents:
             self._shapes(target, first)
             expected, form = self._naming.state[target].shape, form_of(self._layer(target))
             if not Numbering.has_whole_rows(numbers) or (form is not None and form.transposed):
-                raise first.refusal("has 8 bits, but transformers reorders it in a way that its scales cannot follow.")
+                raise first.refusal("is quantised, but transformers reorders it in a way that its scales cannot follow.")
             for tensor in tensors:
                 if (shape := (*numbers.shape[:-1], tensor.shape[-1])) != expected:
                     raise tensor.refusal(f"makes {target} {list(shape)}, but config.json makes it {list(expected)}.")
@@ -147,22 +151,27 @@ class Contents:
         """Of the parts of the layer that has this parameter, if it can hold the tensor."""
         layer = self._layer(target) if target in self._naming.state else None
         if layer is None or not is_layer(layer) or target.rpartition(".")[2] not in parameters_of(layer):
-            raise tensor.refusal(f"has type {tensor.dtype}. Only linear layers and experts may be FP8 or int8.")
+            raise tensor.refusal(f"has type {tensor.dtype}. Only linear layers and experts may be FP8, int8 or of 4 bits.")
         if reason := objection(layer, ("meta",)):
-            raise tensor.refusal(f"has 8 bits, but cannot be loaded into {target}: {reason}.")
+            raise tensor.refusal(f"is quantised, but cannot be loaded into {target}: {reason}.")
         form = form_of(layer)
         return {"weight": linears.shape_of(layer)} if form is None else shapes_of(layer, form)
 
-    def _matrix(self, layer: str, weight: Stored, parts: Sequence[int] = (), transposed: bool = False) -> StoredMatrix:
+    def _matrix(self, layer: str, weight: Stored, parts: Sequence[int] = (), transposed: bool = False) -> Any:
         if self._published is None:
             raise weight.refusal(f"has type {weight.dtype}, but config.json has no quantization_config.")
-        return find_matrix(weight, self._tensors, self._published.recipe(layer, weight.name), parts, transposed)
+        matrix = find_matrix(weight, self._tensors, self._published.recipe(layer, weight.name), parts, transposed)
+        # GPTQ's exporters give a bias of zeros to layers that have none.
+        bias = self._tensors.get(weight.name.removesuffix("weight") + "bias") if matrix.recipe.four_bits else None
+        if bias and self._naming.route(self.renamed[bias.name]).target not in self._naming.state:
+            return matrix if bias.read().any() else replace(matrix, beside=(bias, *matrix.beside))
+        return matrix
 
     def _assembly(self, name: str, parts: Mapping[str, list[Piece]]) -> Assembly:
         first = next(iter(parts.values()))[0].source.weight
         shapes = self._shapes(f"{name}.{parameters_of(self._model.get_submodule(name))[0]}", first)
         for part in shapes.keys() - parts.keys():
-            raise first.refusal(f"has 8 bits, but the files lack {part} of {name} in 8 bits. They must agree.")
+            raise first.refusal(f"is quantised, but the files lack a quantised {part} of {name}. They must agree.")
         return Assembly(parts, shapes)
 
 

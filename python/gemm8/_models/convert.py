@@ -1,5 +1,6 @@
 """Quantises a model that is in memory."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ _Model = TypeVar("_Model", bound=Module)
 
 def convert(
     model: _Model,
-    scaling: Scaling = "row",
+    scaling: Scaling | None = None,
     *,
     weight_dtype: torch.dtype = torch.float8_e4m3fn,
     input_scaling: InputScaling = "auto",
@@ -36,16 +37,18 @@ def convert(
     fuse: bool = True,
     report: Callable[[Report], object] | None = print,
     margin: float = 1.0,
+    group_size: int | None = None,
 ) -> _Model:
     """Quantises a model's linear layers and experts in place, and returns it.
 
-    Routers, adapters and heads stay as they are. A model whose parameters are all on the meta device gets empty 8-bit
+    Routers, adapters and heads stay as they are. A model whose parameters are all on the meta device gets empty
     layers, for `load_state_dict(state, assign=True)` to fill.
 
     Args:
         model: Any module, on the CPU or CUDA devices.
-        scaling: What shares a weight's scale.
-        weight_dtype: float8_e4m3fn, float8_e5m2 or int8.
+        scaling: What shares a weight's scale. By default a row, or for 4 bits a group.
+        weight_dtype: float8_e4m3fn, float8_e5m2 or int8; or int4, uint4 or float4_e2m1fn_x2, for which each group's
+            clipping is searched.
         input_scaling: As in `gemm8.linear`. None leaves inputs in 16 bits.
         samples: Inputs to calibrate static input scales on. Each is a tensor, a tuple of the model's arguments or a
             mapping of its keyword arguments. Or a function that takes the model and runs it.
@@ -55,6 +58,7 @@ def convert(
         fuse: Reads each block's `forward`, and moves its norms, activations and residual sums into the products.
         report: Gets a printable report, whose `converted` and `skipped` say how and why, by layer name.
         margin: Multiplies each static scale, to leave room for larger inputs than the samples'.
+        group_size: For 4 bits, as in `gemm8.quantize`.
     """
     if not isinstance(model, Module):
         raise Error(f"gemm8.convert: model has type {type(model).__name__}. Use a torch.nn.Module.")
@@ -68,6 +72,7 @@ def convert(
         head=head,
         fuse=fuse,
         report=report,
+        group_size=group_size,
     )
     options._check("convert")
     empty = offload.HOOK not in vars(model) and all(parameter.is_meta for parameter in model.parameters())
@@ -108,9 +113,9 @@ def finish(model: Module, options: Options, converted: Mapping[str, Any], skippe
 
 def _are_small(converted: Mapping[str, Any]) -> bool:
     """Whether most of the weights are in small layers."""
-    weights = [each.weight_data for layer in converted.values() for each in layer.modules() if isinstance(each, Frozen)]
-    small = [weight for weight in weights if weight.dim() == 2 and min(weight.shape) < SMALL_WIDTH]
-    return 2 * sum(weight.numel() for weight in small) > sum(weight.numel() for weight in weights)
+    shapes = [each._shape for layer in converted.values() for each in layer.modules() if isinstance(each, Frozen)]
+    small = [shape for shape in shapes if len(shape) == 2 and min(shape) < SMALL_WIDTH]
+    return 2 * sum(map(math.prod, small)) > sum(map(math.prod, shapes))
 
 
 def _holds_quantized(module: Module) -> bool:

@@ -1,27 +1,29 @@
-"""Lays a model's tensors out as its checkpoints do, with each 8-bit matrix's scales beside it."""
+"""Lays a model's tensors out as its checkpoints do, with each quantised matrix's scales beside it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightRenaming
 
-from gemm8._checkpoints import rows
+from gemm8._checkpoints import mxfp4, rows
 from gemm8._checkpoints.formats import describe
 from gemm8._checkpoints.matrix import to_store
-from gemm8._checkpoints.recipe import Recipe, Settings
+from gemm8._checkpoints.recipe import FourBits, Recipe, Settings
 from gemm8._models import linears
 from gemm8._models.naming import Naming, reverted, transposes
-from gemm8._modules import offload
+from gemm8._modules import four_bits, offload, scheme
 from gemm8._modules.experts import Experts
 from gemm8._modules.experts_form import Form
 from gemm8._modules.experts_probe import form_of
 from gemm8._modules.frozen import Frozen
 from gemm8._modules.linear import Linear
 from gemm8._modules.storage import standalone
+from gemm8._ops.quantized import Quantized, Quantized4
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +34,21 @@ class _Weight:
     parameter: str  # that it is, or is a half of, in the original model
     part: str | None
     data: Tensor
-    frozen: Frozen | None = None  # if it has 8 bits
+    frozen: Frozen | None = None  # if it is quantised
     scale: Any = None
     input_scale: Tensor | None = None
+
+    def in_four_bits(self) -> Quantized4:
+        assert self.frozen is not None
+        assert self.frozen._layout is not None
+        return self.frozen._layout.weight([self._fetch(name) for name in four_bits.BUFFERS])
+
+    def order_of(self, piece: rows.Piece) -> Tensor | None:
+        order = self._fetch("input_order")
+        return order if order is None or order.dim() == 1 else order[int(piece.rows[0]) // self.data.shape[-2]]
+
+    def _fetch(self, name: str) -> Tensor | None:
+        return None if self.frozen is None or self.frozen._buffers.get(name) is None else offload.fetch(self.frozen, name)
 
     @property
     def key(self) -> str:
@@ -46,6 +60,9 @@ class _Weight:
             return None
         inputs = self.frozen.input_scaling if self.input_scale is None else "static"
         options: Any = {"power_of_two": self.frozen.power_of_two, "amax_limit": self.frozen.amax_limit}
+        if layout := self.frozen._layout:
+            options["four_bits"] = FourBits(layout.format, layout.group_size or None)
+            options["reordered"] = self.frozen._order is not None
         return self.data.dtype, Recipe(self.frozen.scaling, inputs, **options)
 
     def one_by_one(self) -> Iterator[tuple[str, list[rows.Piece]]]:
@@ -58,8 +75,8 @@ class _Weight:
 
 class _Matrix(NamedTuple):
     pieces: list[rows.Piece]
-    scale: Tensor
-    input_scale: Tensor | None
+    scale: Any  # None for 4 bits
+    inputs: scheme.Inputs
 
 
 def export(model: Any, transforms: Sequence[Any]) -> tuple[dict[str, Tensor], Settings]:
@@ -67,6 +84,8 @@ def export(model: Any, transforms: Sequence[Any]) -> tuple[dict[str, Tensor], Se
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     wide = _wide_state(model)
     weights, forms = _weights(model, wide)
+    if all(_is_like_gpt_oss(weight, forms) for weight in weights if weight.frozen):
+        return _as_gpt_oss(model, renamings, weights, forms, reverted(model, transforms, wide))
     matrices, apart = _as_checkpoints_join_them(model, [x for x in transforms if not transposes(x)], weights, forms)
 
     own = dict(each for weight in weights if weight.key in apart and weight.frozen for each in weight.one_by_one())
@@ -81,15 +100,40 @@ def export(model: Any, transforms: Sequence[Any]) -> tuple[dict[str, Tensor], Se
         layers = [*(each.layer for each in sources if each.part is None), name.removesuffix(".weight")]
         kinds[sources[0].kind] |= dict.fromkeys(layers)
     settings = describe({kind: list(layers) for kind, layers in kinds.items()}, _unquantized(model, renamings, state))
-    for name, (pieces, scale, input_scale) in matrices.items():
+    for name, (pieces, scale, inputs) in matrices.items():
+        if scale is None:  # Its codes are packed anew, and so leave the device one matrix at a time.
+            stored = to_store(name, rows.four_bit_rows(pieces, _Weight.in_four_bits), inputs, settings)
+            state |= {key: tensor.to("cpu", copy=True) for key, tensor in stored.items()}
+            continue
         parts = [piece.of(piece.source.data) for piece in pieces]
         data = standalone(parts[0]) if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
-        state |= to_store(name, data, scale, input_scale, settings)
+        state |= to_store(name, Quantized(data, scale), inputs, settings)
+    return state, settings
+
+
+def _is_like_gpt_oss(weight: _Weight, forms: Mapping[str, Form]) -> bool:
+    form, recipe = forms.get(weight.layer, Form()), weight.kind[1]
+    is_mxfp4 = recipe == Recipe("group", None, four_bits=FourBits("e2m1", mxfp4.BLOCK))
+    return is_mxfp4 and form.transposed and form.interleaved and weight.in_four_bits().k % mxfp4.BLOCK == 0
+
+
+def _as_gpt_oss(
+    model: Any, renamings: Sequence[Any], weights: Sequence[_Weight], forms: Mapping[str, Form], state: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], Settings]:
+    """Servers read such experts only stacked, as that model's own checkpoints have them."""
+    halves: dict[str, list[Quantized4]] = defaultdict(list)
+    for weight in weights:
+        if weight.frozen:
+            halves[weight.key].append(weight.in_four_bits())
+    settings = mxfp4.describe(_unquantized(model, renamings, state))
+    for key, name in _stored_names(model, renamings, list(halves)).items():
+        whole = four_bits.joined(halves[key], partial(forms[key.rpartition(".")[0]].join, axis=1))
+        state |= {each: tensor.cpu() for each, tensor in mxfp4.to_store(name, whole).items()}
     return state, settings
 
 
 def _wide_state(model: Any) -> dict[str, Tensor]:
-    """All but the 8-bit weights, their scales, and what transformers ties on loading."""
+    """All but the quantised weights, their scales, and what transformers ties on loading."""
     frozen = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Frozen)}
     state: dict[str, Tensor] = {}
     for key, tensor in model.state_dict().items():
@@ -136,7 +180,7 @@ def _weights(model: Any, wide: Mapping[str, Tensor]) -> tuple[list[_Weight], dic
 def _as_checkpoints_join_them(
     model: Any, transforms: Sequence[Any], weights: Sequence[_Weight], forms: Mapping[str, Form]
 ) -> tuple[dict[str, _Matrix], set[str]]:
-    """The 8-bit matrices by their stored names, and the parameters that must be stored apart under their own names.
+    """The quantised matrices by their stored names, and the parameters that must be stored apart under their own names.
 
     That is so where matrices of unlike kinds would be joined, a block would be cut, or experts would stay stacked.
     """
@@ -167,16 +211,20 @@ def _joined(pieces: list[rows.Piece]) -> _Matrix | None:
     if len(kinds) > 1:
         return None
     scaling, static = sources[0].frozen.scaling, sources[0].input_scale
+    if sources[0].frozen._layout:
+        orders = [piece.source.order_of(piece) for piece in pieces]
+        if orders[0] is not None and not all(torch.equal(orders[0], each) for each in orders):
+            return None
+        return _Matrix(pieces, None, scheme.Inputs(scale=static, order=orders[0]))
     scales = [piece.scales(piece.source.scale, scaling, piece.source.data.shape[-2]) for piece in pieces]
     if scaling == "tensor" and len(set(sources)) == len(sources):  # A joined matrix has a scale for each part.
         scale = torch.cat([each[0] for each in scales])
-        return _Matrix(pieces, scale, None if static is None else static.repeat(len(pieces)))
+        return _Matrix(pieces, scale, scheme.Inputs(scale=None if static is None else static.repeat(len(pieces))))
     grid = rows.shared(torch.cat(scales), scaling)
     if grid is None:
         return None
-    return _Matrix(
-        pieces, grid.clone(memory_format=torch.contiguous_format), None if static is None else static.clone()
-    )
+    inputs = scheme.Inputs(scale=None if static is None else static.clone())
+    return _Matrix(pieces, grid.clone(memory_format=torch.contiguous_format), inputs)
 
 
 def _stored_names(model: Any, renamings: Sequence[Any], names: Sequence[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gemm8._checkpoints import modelopt
+from gemm8._checkpoints import formats
 from gemm8._checkpoints.files import list_tensors, read_json, refusal, weight_files, weight_names
 from gemm8._checkpoints.whole_save import finish_save
 from gemm8._error import Error
@@ -29,7 +29,7 @@ class _Request(Gemm8Config):
 
 def from_pretrained(
     path_or_id: str | os.PathLike[str],
-    scaling: Scaling = "row",
+    scaling: Scaling | None = None,
     *,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -43,12 +43,13 @@ def from_pretrained(
     samples: Samples | None = None,
     margin: float = 1.0,
     report: Callable[[Report], object] | None = None,
+    group_size: int | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model with `gemm8.nn.Linear` layers, from a folder or the Hugging Face hub.
 
     A quantised checkpoint keeps its own bytes, scales and choice of layers. Any other is quantised as it loads, by
-    `scaling`, `weight_dtype`, `input_scaling`, `skip` and `head`, which are those of `convert`.
+    `scaling`, `weight_dtype`, `group_size`, `input_scaling`, `skip` and `head`, which are those of `convert`.
 
     Args:
         device: By default the current CUDA device, else the CPU.
@@ -69,6 +70,7 @@ def from_pretrained(
         head=head,
         fuse=fuse,
         report=report,
+        group_size=group_size,
     )
     from gemm8._models import settings_files  # It imports transformers.
 
@@ -130,7 +132,8 @@ def _find(path_or_id: str | os.PathLike[str], hub: dict[str, Any], variant: str 
     try:
         config = cached_file(path_or_id, "config.json", **hub)
         fetch("generation_config.json")
-        fetch(modelopt.FILE)
+        for name in formats.OWN_FILES:
+            fetch(name)
         found = any(map(fetch, weight_names(variant)))
     except Exception as error:  # Its failures share no base class, and change with its HTTP client.
         raise refusal(path_or_id, f"there is no such folder, and it cannot be downloaded: {error}") from error

@@ -1,9 +1,10 @@
-"""One model's way from its files to its 8-bit layers, while transformers loads it.
+"""One model's way from its files to its quantised layers, while transformers loads it.
 
 The layers keep their own classes and empty weights until transformers has initialised and tied the model, since that
-code reads and writes them. Their 8-bit weights wait here meanwhile, each on its final device.
+code reads and writes them. Their new weights wait here meanwhile, each on its final device.
 """
 
+import dataclasses
 import re
 import warnings
 from collections import defaultdict
@@ -23,7 +24,7 @@ from gemm8._models.options import Options
 from gemm8._models.replace import Parts, parameters_of, quantize_parameter, replace
 from gemm8._models.report import some_of
 from gemm8._modules import scheme
-from gemm8._ops.quantize import Quantized
+from gemm8._modules.frozen import buffers_of
 
 _UNUSED_SHOWN = 20
 
@@ -63,6 +64,11 @@ class Loading:
             for tensor in (each for matrix in assembly.matrices for each in (matrix.weight, *matrix.beside)):
                 self._together[self._claims.setdefault(self._contents.renamed[tensor.name], target)][name] = None
 
+        # With room for the finest scales.
+        is_narrow = published is None and scheme.has_four_bits(options.weight_dtype)
+        is_narrow |= bool(self._stored) and all(each.matrices[0].recipe.four_bits for each in self._stored.values())
+        self.bytes_per_weight = 1 / 2 + 3 / 32 if is_narrow else 1 + 4 / 128
+
         # A weight that is stored in 8 bits is tied to nothing. One in 16 bits is quantised once it has been tied.
         ties = model.all_tied_weights_keys
         for pair in list(ties.items()):
@@ -88,7 +94,7 @@ class Loading:
         return target if target in self.parameters and target not in self._tied else None
 
     def take(self, target: str, sources: Mapping[str, Any], missing: set[str]) -> dict[str, Tensor]:
-        """Makes the 8-bit weights of some claimed tensors. Returns what is left for transformers to place."""
+        """Makes the quantised weights of some claimed tensors. Returns what is left for transformers to place."""
         left: dict[str, Tensor] = {}
         parts: Parts
         if self._stored:
@@ -130,12 +136,14 @@ class Loading:
         offloaded: dict[str, Tensor] = {}
         for part, (weight, _, inputs) in parts.items() if self._place(f"{name}.") == "disk" else ():
             prefix = name if part == "weight" else f"{name}.{part}"
-            offloaded |= {f"{prefix}.weight": weight.data, f"{prefix}.weight_scale": weight.scale.contiguous()}
+            for member, tensor in buffers_of(weight, inputs).items():
+                if tensor is not None:
+                    offloaded[f"{prefix}.{member.removesuffix('_data')}"] = tensor.contiguous()
             if inputs.scale is not None:
                 offloaded[f"{prefix}.input_scale"] = inputs.scale.reshape(1)
             # accelerate refuses a buffer on the meta device until the layer has told its hook about it.
-            stand_in = weight.data.new_empty(()).expand(weight.shape)
-            self._ready[name][part] = parts[part]._replace(weight=Quantized(stand_in, weight.scale))
+            stand_in = weight.data.new_empty(()).expand(weight.data.shape)
+            self._ready[name][part] = parts[part]._replace(weight=dataclasses.replace(weight, data=stand_in))
         return offloaded
 
     def _device(self, layer: str) -> Any:

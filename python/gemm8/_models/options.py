@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ Samples = Iterable[Any] | Callable[[Any], object]
 
 @dataclass(frozen=True)
 class Options:
-    scaling: Scaling = "row"
+    scaling: Scaling = cast(Scaling, None)  # By default it follows from `weight_dtype`.
     _: KW_ONLY
     weight_dtype: torch.dtype = torch.float8_e4m3fn
     input_scaling: InputScaling = "auto"
@@ -30,9 +30,14 @@ class Options:
     head: bool = False
     fuse: bool = True
     report: Callable[[Report], object] | None = None
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scaling is None:
+            vars(self)["scaling"] = "group" if scheme.has_four_bits(self.weight_dtype) else "row"
 
     def _check(self, function: str) -> None:
-        scheme.check_options(function, self.scaling, self.weight_dtype, self.input_scaling)
+        scheme.check_options(function, self.scaling, self.weight_dtype, self.input_scaling, self.group_size)
         if self.report is not None and not callable(self.report):
             raise Error(f"gemm8.{function}: report is {self.report!r}. Use a function that takes the report, or None.")
         if not (isinstance(self.margin, (int, float)) and 0 < self.margin < math.inf):

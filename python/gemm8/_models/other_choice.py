@@ -67,7 +67,7 @@ def _widen(layer: Any, state: dict[str, Tensor], prefix: str) -> bool:
         return False
     dtype, device = frozen.dtype, frozen.weight_data.device
     for name in _ADDED[type(layer)]:
-        if hasattr(layer, name):
+        if name in vars(layer) or name in layer._buffers or name in layer._modules:
             delattr(layer, name)
     offload.change_class(layer, original)
     for name in names:
@@ -80,7 +80,8 @@ def _widen(layer: Any, state: dict[str, Tensor], prefix: str) -> bool:
 _ADDED = {
     Experts: ("gate_proj", "up_proj", "down_proj", "activation", "_form"),
     Linear: (
-        *("weight_data", "weight_scale", "input_scale", "_subclass"),
+        *("weight_data", "weight_scale", "weight_zeros", "weight_factor", "input_scale", "input_order"),
+        *("_subclass", "_layout"),
         *("dtype", "scaling", "input_scaling", "power_of_two", "amax_limit"),
     ),
 }

@@ -40,7 +40,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
-            raise Error(f"gemm8.{self._options._function}: 8-bit layers cannot be sharded. Use device_map instead.")
+            raise Error(f"gemm8.{self._options._function}: quantised layers cannot be sharded. Use device_map instead.")
         self._model, self._files = model, [Path(file) for file in checkpoint_files or self._options._files]
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -67,7 +67,7 @@ class Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if param_name not in self._loading.parameters:
             return param.element_size()
-        return 1 + 4 / 128  # with room for the finest scales
+        return self._loading.bytes_per_weight
 
     def _check_and_replace(self, model: Any, loading_info: Any) -> None:
         loading = self._loading

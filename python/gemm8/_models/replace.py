@@ -13,7 +13,8 @@ from gemm8._modules.experts import Experts, stacked
 from gemm8._modules.experts_probe import activation_of, form_of
 from gemm8._modules.linear import Linear
 from gemm8._modules.storage import aligned
-from gemm8._ops.quantize import Quantized, quantize
+from gemm8._ops.quantize import Quantized, checked_group_size, empty_4bit, four_bit_weight, quantize
+from gemm8._ops.quantized import FOUR_BIT_FORMATS
 
 Parts = Mapping[str, scheme.FrozenWeight]  # a linear layer's "weight", or each part of a module of experts
 
@@ -29,6 +30,8 @@ def quantize_parameter(layer: Any, name: str, value: Tensor, options: Options, d
 
     def quantized(matrix: Tensor) -> Quantized:
         with torch.inference_mode(False), torch.no_grad():
+            if scheme.has_four_bits(options.weight_dtype):
+                return _in_four_bits(matrix if matrix.is_meta else aligned(matrix.detach().to(device)), options)
             if matrix.is_meta:
                 scale = matrix.new_empty(scheme.scale_shape(matrix.shape, options.scaling), dtype=torch.float32)
                 return Quantized(matrix.new_empty(matrix.shape, dtype=options.weight_dtype), scale)
@@ -42,6 +45,14 @@ def quantize_parameter(layer: Any, name: str, value: Tensor, options: Options, d
         weights = {part: stacked(map(quantized, each), len(each), options.scaling) for part, each in stacks.items()}
     inputs = scheme.Inputs(options.input_scaling)
     return {part: scheme.FrozenWeight(weight, options.scaling, inputs) for part, weight in weights.items()}
+
+
+def _in_four_bits(matrix: Tensor, options: Options) -> Quantized:
+    scaling, dtype, size = options.scaling, options.weight_dtype, options.group_size
+    if matrix.is_meta:
+        name, size = FOUR_BIT_FORMATS[dtype], checked_group_size("convert", scaling, dtype, size)
+        return four_bit_weight(empty_4bit(matrix, name, size), name, size, matrix.shape[-1])
+    return quantize(matrix, scaling, dtype, group_size=size, search_clipping=True)
 
 
 def quantize_in_place(layer: Any, options: Options, device: Any = None) -> None:

@@ -1,31 +1,35 @@
-"""The experts of a mixture, with frozen 8-bit weights."""
+"""The experts of a mixture, with frozen weights of 8 or 4 bits."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gemm8._modules import offload, scheme
+from gemm8._modules import four_bits, offload, scheme
 from gemm8._modules.experts_form import Form
 from gemm8._modules.frozen import Frozen
 from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.gradients import real, real_transpose
 from gemm8._ops.operands import default_dtype
 from gemm8._ops.quantize import Quantized, Scaling
+from gemm8._ops.quantized import Quantized4
 
 
 def stacked(weights: Iterable[Quantized], count: int, scaling: Scaling) -> Quantized:
     """[E, N, K] from each expert's [N, K]. It takes them one at a time, to hold no second copy."""
-    scales = []
+    rest: list[Any] = []
     with torch.inference_mode(False):
         for index, weight in enumerate(weights):
             if index == 0:
-                data = weight.data.new_empty(count, *weight.shape)
+                data = weight.data.new_empty(count, *weight.data.shape)
             data[index] = weight.data
-            scales.append(weight.scale)
-        return Quantized(data, scheme.kernel_layout(torch.stack(scales), scaling))
+            rest.append(replace(weight, data=data[index, :, :0]))
+        if isinstance(rest[0], Quantized4):
+            return replace(four_bits.joined(rest, torch.stack), data=data)
+        return Quantized(data, scheme.kernel_layout(torch.stack([each.scale for each in rest]), scaling))
 
 
 class Stack(Frozen):
@@ -48,7 +52,7 @@ class Stack(Frozen):
         return grouped_mm(x, self.quantized_weight.mT, scale, None, ends, bias, out_dtype=dtype)
 
     def extra_repr(self) -> str:
-        return f"{list(self.weight_data.shape)}, {self._description()}"
+        return f"{list(self._shape)}, {self._description()}"
 
 
 class Experts(Module):
@@ -87,8 +91,15 @@ class Experts(Module):
 
     def _leaves_gradients_to_moe(self) -> bool:
         """Not if the input is rounded before `moe` sees it, or if that would keep offloaded weights on the device."""
-        first = self._modules[self._form.parts[0]]
-        return self.activation is not None and not first._shapes_input_scales and offload.HOOK not in vars(first)  # type: ignore[union-attr]
+        first: Any = self._modules[self._form.parts[0]]
+        return self._fits_moe() and not first._prepares_input and offload.HOOK not in vars(first)
+
+    def _fits_moe(self) -> bool:
+        """Not if each expert wants its input in an order of its own."""
+        stacks: Any = self._modules
+        return self.activation is not None and (
+            stacks["down_proj"]._layout is None or all(stacks[part]._order is None for part in self._form.parts)
+        )
 
     def _stacks(self) -> list[Stack]:
         stacks: Any = self._modules
@@ -102,7 +113,7 @@ class Experts(Module):
         return [*form.split(form.first, getattr(self, f"{form.first}_bias"), 1).values(), self.down_proj_bias]
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if self.activation is None:
+        if not self._fits_moe():
             return self._run_in_steps(x, ids, weights)
         *ups, down = self._stacks()
         first, gated = ups[0], len(ups) == 2
@@ -139,6 +150,10 @@ class Experts(Module):
 
         def multiply(rows: Tensor, stacks: list[Stack], biases: list[Any]) -> list[Tensor]:
             pairs = zip(stacks, biases, strict=True)
+            if len(stacks) > 1 and any(stack._order is not None for stack in stacks):
+                return [multiply(rows, [stack], [bias])[0] for stack, bias in pairs]
+            if stacks[0]._order is not None:
+                rows = rows.gather(1, stacks[0]._order[experts].long())
             if rounds:
                 operand = stacks[0]._operand(rows, shared=True)
                 return [stack._grouped(*operand, ends, bias, dtype) for stack, bias in pairs]
@@ -154,7 +169,8 @@ class Experts(Module):
         return (results.float() * shares).where(known[..., None], 0).sum(-2).to(dtype)
 
     def _description(self) -> str:
-        steps = "" if self.activation is not None else "; not fused: its own code runs between the grouped products"
+        between = "its own code runs" if self.activation is None else "tokens are gathered"
+        steps = "" if self._fits_moe() else f"; not fused: {between} between the grouped products"
         return f"experts, {self.up_proj._description()}{steps}"
 
 
@@ -185,15 +201,11 @@ class _RealProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, stack: Stack, ends: Tensor) -> Tensor:
         ctx.save_for_backward(stack.weight_data, stack.weight_scale, ends)
-        return grouped_mm(
-            x, real(stack.weight_data, stack.weight_scale, x.dtype).mT, None, None, ends, out_dtype=x.dtype
-        )
+        ctx.groups = None if stack._layout is None else stack._scale()
+        return grouped_mm(x, real(stack.weight_data, stack._scale(), x.dtype).mT, None, None, ends, out_dtype=x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         data, scale, ends = ctx.saved_tensors
-        return (
-            grouped_mm(grad, real_transpose(data, scale, grad.dtype), None, None, ends, out_dtype=grad.dtype),
-            None,
-            None,
-        )
+        weights = real_transpose(data, scale if ctx.groups is None else ctx.groups, grad.dtype)
+        return grouped_mm(grad, weights, None, None, ends, out_dtype=grad.dtype), None, None

@@ -1,4 +1,4 @@
-"""A linear layer with a frozen 8-bit weight."""
+"""A linear layer with a frozen weight of 8 or 4 bits."""
 
 import math
 from typing import Any
@@ -12,22 +12,25 @@ from gemm8._error import Error
 from gemm8._modules import offload, promise, scheme
 from gemm8._modules.frozen import Frozen
 from gemm8._modules.real_weight import READ_ONLY, RealWeight
+from gemm8._ops.gradients import real
 from gemm8._ops.layers import InputScaling
 from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized, Scaling, dequantize
+from gemm8._ops.quantize import Quantized, Scaling
+from gemm8._ops.quantized import Quantized4
 
 
 class Linear(Frozen, torch.nn.Linear):
-    """A linear layer with a frozen 8-bit weight. `gemm8.convert` makes them from a model's own layers.
+    """A linear layer with a frozen weight of 8 or 4 bits. `gemm8.convert` makes them from a model's own layers.
 
-    Its `state_dict` holds the stored `weight` [N, K], `weight_scale`, and any `bias` and `input_scale`. Casts such as
+    Its `state_dict` holds the stored `weight` [N, K], `weight_scale`, and any `bias` and `input_scale`. With 4
+    bits it also has `weight_layout`, and any `weight_zeros`, `weight_factor` and `input_order`. Casts such as
     `.half()` change only the bias. The attribute `weight` is read-only, and stands for the real values.
 
     Args:
         weight: [N, K], with any scaling.
         bias: [N].
         input_scaling: How inputs are quantised. "auto" is "group" for group or block weights and "row" otherwise. None
-            leaves them in 16 bits.
+            leaves them in 16 bits, as "auto" does for a 4-bit weight.
         input_scale: A static scale for inputs: a number or one element.
         power_of_two: Rounds the inputs' computed scales up to a power of two.
         amax_limit: Caps the magnitude that they are computed from.
@@ -55,7 +58,7 @@ class Linear(Frozen, torch.nn.Linear):
         self.register_parameter("bias", bias)
         static = None if input_scale is None else torch.as_tensor(input_scale, dtype=torch.float32)
         inputs = scheme.Inputs(input_scaling, static, power_of_two, amax_limit)
-        _check_inputs(inputs)
+        _check_inputs(inputs, isinstance(weight, Quantized4))
         self._hold(weight, scaling, inputs, torch.bfloat16 if bias is None else bias.dtype)
 
     @classmethod
@@ -71,7 +74,7 @@ class Linear(Frozen, torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return dequantize(self.quantized_weight, self.dtype) if is_compiling() else RealWeight(self)
+        return self._real_weight(self.dtype) if is_compiling() else RealWeight(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -88,8 +91,12 @@ class Linear(Frozen, torch.nn.Linear):
 
     def _tensors(self) -> tuple[Any, ...]:
         """As the operators take a weight that has no partner."""
-        stored = self._buffers
-        return stored["weight_data"], stored["weight_scale"], None, None, self._current_bias(), None
+        return self._buffers["weight_data"], self._scale(), None, None, self._current_bias(), None
+
+    def _operand(self, x: Tensor, *, shared: bool = False) -> tuple[Tensor, Tensor | None]:
+        if self._layout is not None and (order := self._order) is not None and x.shape[-1:] == order.shape:
+            x = x.index_select(-1, order)  # The product refuses any other width.
+        return Frozen._operand(self, x, shared=shared)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         dtype = result_dtype(x)
@@ -100,7 +107,7 @@ class Linear(Frozen, torch.nn.Linear):
 
     def _product(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         stored, (x, x_scale) = self._buffers, self._operand(x)
-        data, scale = stored["weight_data"], stored["weight_scale"]
+        data, scale = stored["weight_data"], self._scale()
         out: Tensor = promise.LINEAR.call(
             x, x_scale, data, scale, None, None, bias, None, self.input_scaling, None, None, dtype, None
         )
@@ -123,12 +130,16 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
-        ctx.save_for_backward(layer.weight_data, layer.weight_scale)
+        ctx.save_for_backward(layer.weight_data, layer.weight_scale, layer._order)
+        ctx.groups = None if layer._layout is None else layer._scale()
         return layer._product(x, bias, default_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        grad_x = grad @ dequantize(Quantized(*ctx.saved_tensors), grad.dtype) if ctx.needs_input_grad[0] else None
+        (data, scale, order), grad_x = ctx.saved_tensors, None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ real(data, scale if ctx.groups is None else ctx.groups, grad.dtype)
+            grad_x = grad_x if order is None else grad_x.index_select(-1, order.argsort())
         grad_bias = grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[1] else None
         return grad_x, grad_bias, None
 
@@ -143,6 +154,10 @@ def _scaling_of(weight: Quantized) -> Scaling:
         raise Error(f"gemm8.nn.Linear: weight.scale has type {type(weight.scale).__name__}. Use a float32 tensor.")
     if weight.data.dim() != 2:
         raise Error(f"gemm8.nn.Linear: weight has shape {list(weight.shape)}. Use a matrix [N, K].")
+    if isinstance(weight, Quantized4):
+        if weight.transposed:
+            raise Error("gemm8.nn.Linear: weight is a transposed 4-bit one, whose groups lie along N. Use weight.mT.")
+        return "group" if weight.group_size else "row"
     scheme.check_choice("nn.Linear", "the type of weight.data", weight.data.dtype, scheme.NARROW_DTYPES)
     shapes = {scaling: list(scheme.scale_shape(weight.shape, scaling)) for scaling in scheme.SCALINGS}
     for scaling, shape in shapes.items():
@@ -154,8 +169,8 @@ def _scaling_of(weight: Quantized) -> Scaling:
     )
 
 
-def _check_inputs(inputs: scheme.Inputs) -> None:
-    scheme.check_input_scaling("nn.Linear", inputs.scaling)
+def _check_inputs(inputs: scheme.Inputs, for_four_bits: bool) -> None:
+    scheme.check_input_scaling("nn.Linear", inputs.scaling, for_four_bits)
     shapes_scales = inputs.power_of_two or inputs.amax_limit is not None
     if inputs.scale is not None and inputs.scale.numel() != 1:
         raise Error(f"gemm8.nn.Linear: input_scale has shape {list(inputs.scale.shape)}. Use one element.")
@@ -165,7 +180,7 @@ def _check_inputs(inputs: scheme.Inputs) -> None:
             raise Error(f"gemm8.nn.Linear: {name} is {value}. Use a finite number above 0.")
     if inputs.scale is not None and inputs.scaling is None:
         raise Error("gemm8.nn.Linear: input_scale is given, but input_scaling is None. Leave one of them unset.")
-    if shapes_scales and (inputs.scale is not None or inputs.scaling is None):
+    if shapes_scales and (inputs.scale is not None or inputs.scaling in (None, "auto" if for_four_bits else None)):
         raise Error(
             "gemm8.nn.Linear: power_of_two and amax_limit shape computed scales, but the input has none. "
             "Leave them unset."

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemm8._error import Error
-from gemm8._ops.quantize import dequantize
 
 READ_ONLY = (
     "gemm8.nn.Linear: weight is quantised and cannot be written. "
@@ -54,6 +53,8 @@ class _ReadOnly(Tensor):
             with torch.inference_mode(args[0].is_inference()):
                 return RealWeight(args[0]._layer)
         if func in _SCALERS and isinstance(args[0], RealWeight) and _is_factor(args[1]) and not args[0].is_meta:
+            if args[0]._layer.weight_scale.itemsize == 1:  # It has too few bits to take a factor.
+                raise Error(READ_ONLY)
             func(args[0]._layer.weight_scale, args[1])  # RWKV does this to itself before it generates.
             return args[0]
         parameters = func._schema.arguments
@@ -101,12 +102,12 @@ class RealWeight(_ReadOnly):
     _layer: Any  # a Linear
 
     def __new__(cls, layer: Any) -> "RealWeight":
-        stored = layer.weight_data
-        self = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=layer.dtype, device=stored.device)
+        self = Tensor._make_wrapper_subclass(cls, layer._shape, dtype=layer.dtype, device=layer.weight_data.device)
         self._layer = layer
         return self
 
     def _values_now(self) -> Tensor:
         if self.is_meta:
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
-        return dequantize(self._layer.quantized_weight, self.dtype)
+        values: Tensor = self._layer._real_weight(self.dtype)
+        return values

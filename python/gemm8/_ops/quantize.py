@@ -53,9 +53,7 @@ def quantize(
                 "Leave them unset, or pack codes of your own with gemm8.Quantized4.from_codes."
             )
         size, name = checked_group_size("quantize", scaling, dtype, group_size), FOUR_BIT_FORMATS[dtype]
-        data, scales, *third = _QUANTIZE_4BIT.call(x, name, size or 0, search_clipping)
-        zeros, factor = third[0] if name == "uint4" else None, third[0] if size == 16 else None
-        return Quantized4(data, scales, name, size, x.shape[-1], zeros, factor)
+        return four_bit_weight(_QUANTIZE_4BIT.call(x, name, size or 0, search_clipping), name, size, x.shape[-1])
     if search_clipping or group_size not in (None, _GROUP):
         raise Error(
             f"gemm8.quantize: dtype is {dtype}, whose groups are of 128 and never clipped. "
@@ -74,6 +72,13 @@ def quantize(
     elif scale.dim() != x.dim():  # one element, or one for each row
         scale = scale.reshape(scale.numel(), *(1,) * (x.dim() - 1))
     return Quantized(out, scale.float())
+
+
+def four_bit_weight(results: list[Tensor], name: str, group_size: int | None, k: int) -> Quantized4:
+    """From the operator's results."""
+    data, scales, *third = results
+    zeros, factor = third[0] if name == "uint4" else None, third[0] if group_size == 16 else None
+    return Quantized4(data, scales, name, group_size, k, zeros, factor)
 
 
 def checked_group_size(function: str, scaling: Scaling, dtype: torch.dtype, group_size: int | None) -> int | None:

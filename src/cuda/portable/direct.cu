@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "core/finish.h"
+#include "cuda/portable/rates.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/runtime.h"
@@ -292,7 +293,7 @@ class DirectKernel final : public Kernel {
 
   /// In microseconds, on the scale of the Hopper kernels' estimates. Every tile reads its operands from L2 by itself.
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 1.9, kLaterTurn = 1.3, kPerTile = 0.15, kMemoryBytesPerUs = 2.5e6, kL2BytesPerUs = 5e6;
+    constexpr double kStart = 1.9, kLaterTurn = 1.3, kPerTile = 0.15, kMemoryShare = 0.86, kL2BytesPerUs = 5e6;
     constexpr double kWorthwhile = 20;  // beyond this, and with many tokens, tiles that share their operands are faster
     const dim3 grid = tiles_of(problem);
     const double tiles = 1.0 * grid.x * grid.y * grid.z, row_bytes = 1.0 * problem.k * size_of(problem.a.dtype);
@@ -300,7 +301,7 @@ class DirectKernel final : public Kernel {
                  from_l2 = tiles * row_bytes * (kTile + std::min(problem.m, kTile));
     const double time = kStart + kLaterTurn * std::floor((row_bytes - 1) / (kRounds * kRoundBytes)) +
                         kPerTile * tiles / device.multiprocessors +
-                        std::max(weights / kMemoryBytesPerUs, from_l2 / kL2BytesPerUs);
+                        std::max(weights / (kMemoryShare * rates_of(device).memory_bytes), from_l2 / kL2BytesPerUs);
     // On Hopper, such tokens were left unwidened for this kernel's sake.
     const bool counted_on = device.is_hopper() && problem.accumulate == Accumulate::exact && is_fp8(problem.a.dtype);
     if (time < kWorthwhile || problem.m <= 2 * kTile || counted_on) found.push_back({{.kernel = name()}, time});

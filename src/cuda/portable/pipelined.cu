@@ -43,10 +43,11 @@ __device__ __forceinline__ void sum_tile(const PipelinedJob& job, const Tile& ti
 }
 
 /// One kernel has a main loop for each pair of types, so that the epilogue is compiled once.
-template <Shape S>
-__global__ void __launch_bounds__(kPipelinedThreads, S.tokens* S.weight_rows > 2048 ? 1 : 2)
+template <int Index>
+__global__ void __launch_bounds__(kPipelinedThreads, kShapes[Index].warps_k > 1 ? 2 : 1)
     pipelined_product(const __grid_constant__ PipelinedJob job) {
   using enum DType;
+  constexpr Shape S = kShapes[Index];
   extern __shared__ __align__(kLineBytes) char shared[];
   auto& starts = *reinterpret_cast<RowStarts*>(shared);
   const SharedAddress ring = ptx::shared_address(shared) + sizeof(RowStarts);
@@ -81,8 +82,8 @@ __global__ void __launch_bounds__(kPipelinedThreads, S.tokens* S.weight_rows > 2
 }  // namespace
 
 const void* pipelined_function(int shape) {
-  constexpr void (*kFunctions[])(PipelinedJob){pipelined_product<kShapes[0]>, pipelined_product<kShapes[1]>,
-                                               pipelined_product<kShapes[2]>, pipelined_product<kShapes[3]>};
+  constexpr void (*kFunctions[])(PipelinedJob){pipelined_product<0>, pipelined_product<1>,
+                                               pipelined_product<2>, pipelined_product<3>};
   static_assert(std::size(kFunctions) == std::size(kShapes));
   return reinterpret_cast<const void*>(kFunctions[shape]);
 }

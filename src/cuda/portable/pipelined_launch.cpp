@@ -53,7 +53,7 @@ class PipelinedKernel final : public Kernel {
     const double waves = std::ceil(tiles / std::min(device.multiprocessors, problem.max_blocks));
     const double bytes = shape_.weight_rows * problem.weights[0].b.format().bits / 8.0 +
                          std::min<double>(rows, shape_.tokens) * size_of(tokens);
-    const double products = 1.0 * shape_.tokens * shape_.weight_rows / (tokens == DType::int8 ? 2 : 1);
+    const double products = (shape_.tokens + 24.0) * shape_.weight_rows / (tokens == DType::int8 ? 2 : 1);
     const double tile =
         kPerTile + problem.usual_k() * (std::max(bytes / kL2BytesPerUs, products / rates.products) +
                                         0.3 * std::min(bytes / kL2BytesPerUs, products / rates.products));

@@ -1,17 +1,21 @@
 """Layers that read one input, and their weights as slices of one tensor."""
 
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gemm8._modules import offload, scheme
+from gemm8._modules import four_bits, offload, scheme
 from gemm8._modules.linear import Linear
+from gemm8._ops.quantized import GroupScales
 
 # Attention kernels want each slice of the result to start on a multiple of 16 bytes.
 _ROW_STEP = 8
+# A layer that is called alone reads its slice of 4-bit scales in place only if that starts on 16 bytes too.
+_GROUP_SCALES_STEP = 16
 
 # By the id of each layer. A group keeps its layers alive, so the id stays theirs.
 _joining: WeakValueDictionary[int, "Group"] = WeakValueDictionary()
@@ -29,6 +33,7 @@ class Group:
         self.keeps_strides = False  # whether a sum must have those of its residual
         self.widths = [layer.out_features for layer in layers]
         self._weight: tuple[Tensor, Tensor] | None = None
+        self._groups: GroupScales | None = None  # the scales of a joined 4-bit weight, as operators take them
         self._slices: list[tuple[Tensor, Tensor]] = []
         self._bias: Tensor | None = None
         self._offsets: list[tuple[int, int]] = []  # of the slices in the joined tensors
@@ -80,7 +85,7 @@ class Group:
             self.refresh()
         return self._alike
 
-    def weight(self) -> tuple[Tensor, Tensor] | None:
+    def weight(self) -> tuple[Tensor, Any] | None:
         """The joined bytes and scales, unless a layer has been given others since."""
         for layer, (data, scale) in zip(self.layers, self._slices):  # noqa: B905 - there may be no slices
             stored = layer._buffers
@@ -89,12 +94,15 @@ class Group:
         # Compiled code cannot ask where a tensor lies.
         if not is_compiling() and self._weight is not None and self._offsets != _offsets(self._weight, self._slices):
             return None
-        return self._weight
+        return self._weight if self._weight is None or self._groups is None else (self._weight[0], self._groups)
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         """Biases are parameters, which others may write, so they are slices of the joined one too."""
-        joined = self._bias is not None and checks_when_run() if is_compiling() else self._biases_are_joined()
+        joined = self._is_checked_later() if is_compiling() else self._biases_are_joined()
         return self._bias if joined else self._concatenated_bias(dtype)
+
+    def _is_checked_later(self) -> bool:
+        return self._bias is not None and self._groups is None and checks_when_run()
 
     def _concatenated_bias(self, dtype: torch.dtype) -> Tensor | None:
         biases = [layer._current_bias() for layer in self.layers]
@@ -128,6 +136,9 @@ class Group:
     def _join_weights(self) -> None:
         self._weight, self._slices = None, []
         layers = self.layers
+        if layers[0]._layout is not None:
+            self._join_four_bits()
+            return
         scaling = "row" if layers[0].scaling == "tensor" else layers[0].scaling
         ragged = scaling == "block" and any(width % scheme.GROUP for width in self.widths[:-1])
         if ragged or any(width % _ROW_STEP for width in self.widths):
@@ -140,6 +151,19 @@ class Group:
         self._offsets = _offsets(self._weight, self._slices)
         for layer, part in zip(layers, self._slices, strict=True):
             (layer.weight_data, layer.weight_scale), layer.scaling = part, scaling
+
+    def _join_four_bits(self) -> None:
+        if any(width % _GROUP_SCALES_STEP for width in self.widths):
+            return
+        weights: Any = [layer.quantized_weight for layer in self.layers]
+        whole = four_bits.joined(weights)
+        for name, tensor in zip(four_bits.BUFFERS, whole._tensors(), strict=True):
+            if tensor is not None:
+                for layer, part in zip(self.layers, tensor.split(self.widths), strict=True):
+                    layer._buffers[name] = part.detach()
+        self._weight, self._groups = (whole.data, whole.scale), whole._groups()
+        self._slices = [(layer.weight_data, layer.weight_scale) for layer in self.layers]
+        self._offsets = _offsets(self._weight, self._slices)
 
 
 def can_join_now() -> bool:
@@ -179,4 +203,5 @@ def _way(layer: Linear) -> tuple[object, ...]:
     data, static = layer.weight_data, None if layer.input_scale is None else layer.input_scale.item()
     scaling = "row" if layer.scaling == "tensor" else layer.scaling
     inputs = (layer.input_scaling, layer.power_of_two, layer.amax_limit, static)
-    return data.dtype, data.device, layer.in_features, scaling, *inputs
+    order = None if layer._order is None else tuple(layer._order.tolist())
+    return data.dtype, data.device, layer.in_features, scaling, layer._layout, layer.weight_scale.dtype, order, *inputs

@@ -36,7 +36,7 @@ def several(
     if weight is None:
         return [_linear(x, scale, layer._tensors(), layer, None, None, dtype, ()) for layer in layers]
     bias = group.bias(dtype)
-    if checks_when_run():
+    if checks_when_run() and first._layout is None:
         norm_arguments = norming[1:] or (None,) * len(NORM_PARAMETERS)
         whole = joined.linear(
             x, scale, *weight, bias, joined.parts_of(layers), first.input_scaling, dtype, *norm_arguments
@@ -80,7 +80,7 @@ def chain(
     addend = residual if fits and residual.shape == (*x.shape[:-1], width) else None
     if down is None:
         out = _linear(x, scale, tensors, first, activation, addend, dtype, norming)
-    elif down.input_scaling == first.input_scaling and not down._shapes_input_scales:
+    elif down.input_scaling == first.input_scaling and not down._prepares_input:
         data, down_scale, _, _, bias, _ = down._tensors()
         options = (down.input_scaling, activation, down._buffers["input_scale"], addend, dtype)
         mlp = promise.NORMED_MLP if norming else promise.MLP
@@ -152,7 +152,7 @@ def _operand(layer: Linear, x: Tensor, norm: Norm | None, shared: bool) -> tuple
         kind, weight, bias, eps, adds_one, _ = norm
         scaling, own = layer.input_scaling, x.dtype
         narrows = scaling is None and own == torch.float32
-        if not (narrows or layer._shapes_input_scales) and _result_type(norm) == own:
+        if not (narrows or layer._prepares_input) and _result_type(norm) == own:
             dtype = result_dtype(x)
             if adds_one and weight is not None:
                 weight = weight.float() + 1
