@@ -66,7 +66,7 @@ def shrink(case):
         case GroupedCase():
             return dataclasses.replace(case, tokens=min(case.tokens, 40), experts=9, n=128, k=256)
         case MoeCase():
-            return dataclasses.replace(case, tokens=case.tokens // 128, experts=9, width=256, hidden=256)
+            return dataclasses.replace(case, tokens=case.tokens // 128 or 1, experts=9, width=256, hidden=256)
         case DecoderLayer():
             return dataclasses.replace(case, width=256, qkv=192, queries=128, hidden=256)
         case _:

@@ -20,6 +20,7 @@ from support.formats import BF16, E4M3, FP32, INT8
 from support.memory import capped_memory, expanded
 
 NOT_CALLS = ("register_operator", "cutlass_scaled_mm_supports_fp8", "DType", "DTypes", "FP8Meta")
+NOT_CALLS += ("get_mk_alignment_for_contiguous_layout",)
 ASSERTING = ("vllm", "nanotron", "deep_gemm")
 
 
@@ -47,6 +48,8 @@ def calls(device, m=16, n=16, k=16, scale=1.0):
     sums, points = tensor(torch.int32, n), tensor(torch.int32, m, 1)
     layer, by_rows = deepspeed.VectorMatMulOp(config), (scales(1, m), row_wise, scales(n), row_wise)
     mlps = [name for name in flashrt.__all__ if "mlp" in name]
+    stack, by_ends = (w[None], one), (None, None, None, "nk", False, True)
+    sizes, unread = torch.tensor([[16, min(n, 99), 16]], dtype=torch.int32, device=device), (0, 0, 0, False, False)
     listed = {
         "bmm_fp8": (flashinfer.bmm_fp8, a[None], w.mT[None], one, one, BF16),
         "trtllm": (trtllm.cutlass_scaled_mm, a, w.mT, one, one, None, BF16),
@@ -56,6 +59,9 @@ def calls(device, m=16, n=16, k=16, scale=1.0):
         "scaled_fp8_quant": (vllm.scaled_fp8_quant, x, None, 20, one, True),
         "static_fp8_quant": (vllm.scaled_fp8_quant, x, scales(2, 2)),
         "fp8_gemm_nt": (deep_gemm.fp8_gemm_nt, (a, one), (w, one), buffer(BF16, m, n), *[None] * 4, "nk", True, 2.0),
+        "contiguous": (deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (a, one), stack, buffer(BF16, m, n), offs, *by_ends),
+        "masked": (deep_gemm.m_grouped_fp8_gemm_nt_masked, (a[None], one), stack, buffer(BF16, 1, m, n), offs, 8),
+        "cutlass_moe_mm": (vllm.cutlass_moe_mm, buffer(BF16, m, n), a, w[None], one, one, offs * 0, sizes, *unread),
         "_scaled_mm": (pytorch._scaled_mm, a, w.mT, one, one, None, one, BF16),
         "scaled_mm": (pytorch.scaled_mm, a, w.mT, scales(m, 1), row_wise, scales(1, n), row_wise),
         "_scaled_grouped_mm": (pytorch._scaled_grouped_mm, a, w.mT[None], scales(m), scales(1, n), offs),

@@ -30,6 +30,7 @@ CASTS = (
 )
 NORMED = ("linear_rms_norm", "linear_weight_only_layer_norm", "mlp_layer_norm")
 EXPERTS = ("grouped_mm", "grouped_mm_out", "moe", "moe_biases", "moe_groups")
+BOUNDED = ("masked_mm", "masked_mm_out", "routed_mm", "segment_sums")
 in_parts = pytest.mark.parametrize(
     "names", [PRODUCTS, CASTS, NORMED, EXPERTS], ids=["products", "casts", "normed", "experts"]
 )
@@ -173,7 +174,8 @@ def allclose_in_fp8(monkeypatch):
 
 @pytest.mark.usefixtures("allclose_in_fp8")
 def test_opcheck(device):
-    made = [calls.make(name, device) for name in PRODUCTS + CASTS + NORMED + EXPERTS]
+    made = [calls.make(name, device) for name in PRODUCTS + CASTS + NORMED + EXPERTS + BOUNDED]
+    made.append(calls.make("quantize_4bit", device))
     with Recorder() as recorder:
         for call in made:
             call.run()

@@ -40,7 +40,7 @@ def kernel_of(plan, device):
 def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
     kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
     assert kernel.startswith(
-        kernel_prefix or (("wide", "turned", "skinny", "direct", "portable") if device.type == "cuda" else "cpu_")
+        kernel_prefix or (("wide", "turned", "skinny", "direct", "pipelined", "via") if device.type == "cuda" else "cpu_")
     )
 
 

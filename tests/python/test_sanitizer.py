@@ -54,7 +54,7 @@ def test_every_kernel(device, kernel_prefix, share):
             scale_layouts=(BARE["dense"], replace(four_bits.BY_GROUPS, guard_bytes=0)),
         )
         for tokens in four_bits.TOKEN_TYPES
-        for weights in (four_bits.UINT4, four_bits.NVFP4)
+        for weights in (four_bits.INT4, four_bits.UINT4, four_bits.NVFP4)
         for activation in (None, "swiglu")
         for m in (261, 100, 30, 3)
     ]

@@ -187,7 +187,7 @@ class TestDelayed:
         measuring = convert(copy.deepcopy(layer), "tensor", gradient_dtype=gradient_dtype)
         x, grad = normal((260, 300), FP32, device, 1e4).requires_grad_(), normal((260, 200), FP32, device, 1e-9)
         results = step(layer, x, grad)
-        assert results["weight"].all()
+        assert results["weight"].count_nonzero() > 0.999 * results["weight"].numel()  # A sum may cancel exactly.
         assert_same_tensors(results, step(measuring, x, grad))
 
     def test_each_history_is_measured_until_it_has_an_entry(self, layer):

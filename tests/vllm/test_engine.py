@@ -5,8 +5,10 @@ import json
 import engines
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import checkpoints
+import gemm8
 from checkpoints import quantized, random_model
 
 needs_gpu = pytest.mark.skipif(not engines.HAS_GPU, reason="needs a GPU")
@@ -64,6 +66,20 @@ def test_families_and_formats(run, tmp_path, family, scheme, said):
     logits, (line,) = run(engines.serve, quantized(model, tmp_path / scheme, scheme), BATCHES)
     assert error(logits, model) < TOLERANCE
     assert said in line
+
+
+@pytest.mark.parametrize(("dtype", "group_size"), [(torch.int4, 128), (torch.uint4, 64)], ids=str)
+def test_int4_as_gemm8_saves_it(run, tmp_path, dtype, group_size):
+    """The reference has the rounded weights, so only 16-bit sums differ."""
+    folder = random_model(tmp_path / "bf16", "qwen2")
+    model = gemm8.from_pretrained(folder, device="cpu", weight_dtype=dtype, group_size=group_size)
+    model.save_pretrained(tmp_path / "int4")
+    weights = load_file(folder / "model.safetensors")
+    rounded = {f"{name}.weight": layer.weight + 0 for name, layer in model.named_modules() if name.endswith("_proj")}
+    save_file(weights | rounded, folder / "model.safetensors", {"format": "pt"})
+    logits, (line,) = run(engines.serve, tmp_path / "int4", BATCHES)
+    assert error(logits, folder) < TOLERANCE / 4
+    assert f"took 8 int4 layers; {ALL_FUSED}" in line
 
 
 def test_without_compilation(run, llama, fp8_llama):

@@ -53,35 +53,38 @@ class Model:
 
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 _COMMON = {"dtype": "bfloat16", "head_dim": 128, "max_position_embeddings": 8192, "num_attention_heads": 32}
+
+
+def _llama(layout: str, weights: dict[str, Any], inputs: dict[str, Any] | None) -> dict[str, Any]:
+    group = {"targets": ["Linear"], "weights": {**weights, "dynamic": False}, "input_activations": inputs}
+    return {
+        **_COMMON,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": layout,
+            "ignore": ["lm_head"],
+            "config_groups": {"all": group},
+        },
+    }
+
+
 MODELS = [
     Model(
-        "Llama-3.1-8B's shape with row scales",
-        {
-            **_COMMON,
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "hidden_size": 4096,
-            "intermediate_size": 14336,
-            "num_hidden_layers": 32,
-            "num_key_value_heads": 8,
-            "vocab_size": 128256,
-            "quantization_config": {
-                "quant_method": "compressed-tensors",
-                "format": "float-quantized",
-                "ignore": ["lm_head"],
-                "config_groups": {
-                    "all": {
-                        "targets": ["Linear"],
-                        "weights": {**_FP8, "strategy": "channel", "dynamic": False},
-                        "input_activations": {**_FP8, "strategy": "token", "dynamic": True},
-                    }
-                },
-            },
-        },
+        "Llama-3.1-8B's shape in FP8 with row scales",
+        _llama("float-quantized", {**_FP8, "strategy": "channel"}, {**_FP8, "strategy": "token", "dynamic": True}),
     ),
+    Model("Llama-3.1-8B's shape in int4 with groups of 128", _llama("pack-quantized", _INT4, None)),
     Model(
-        "12 of Qwen3-30B-A3B's 48 layers with block scales",
+        "12 of Qwen3-30B-A3B's 48 layers in FP8 with block scales",
         {
             **_COMMON,
             "architectures": ["Qwen3MoeForCausalLM"],
@@ -157,7 +160,7 @@ def reports(rounds: int | None, models: Sequence[Model] = MODELS) -> Iterator[Re
         failures = [_warm_up(*pair) for pair in pairs]  # so that no engine still starts while another is timed
         for model, pair, failure in zip(models, pairs, failures, strict=True):
             results = [Result("start", error=failure)] if failure else _compare(*pair, rounds or _ROUNDS, peer)
-            yield Report(VLLM_SUITE, f"{model.title}, against stock FP8", False, rounds or _ROUNDS, results)
+            yield Report(VLLM_SUITE, f"{model.title}, against stock vLLM", False, rounds or _ROUNDS, results)
 
 
 def _warm_up(ours: Server, stock: Server) -> str | None:

@@ -15,7 +15,7 @@ import torch
 _PROMPT = 16  # tokens before decoding
 _SHORT, _LONG = 8, 56  # new tokens; their difference leaves out the prefill and the requests' own cost
 _PREFILLS = 5
-_FP8_SPREAD = 100.0
+_FP8_SPREAD, _INT4_SPREAD = 100.0, 4.6
 
 
 class Engine:
@@ -48,13 +48,16 @@ class Engine:
 
 def _fill(model: torch.nn.Module) -> None:
     """vLLM's dummy FP8 weights are nearly all zero, which spares power and sends every token to the same experts."""
+    spread = _INT4_SPREAD if any("packed" in name for name, _ in model.named_parameters()) else _FP8_SPREAD
     for name, parameter in model.named_parameters():
         torch.manual_seed(zlib.crc32(name.encode()))
         values = parameter.data
         if "scale" in name:
-            values.fill_(1 / _FP8_SPREAD / 64 if "weight_scale" in name else 1)
+            values.fill_(1 / spread / 64 if "weight_scale" in name else 1)
         elif values.dim() == 1:
             values.fill_(1)
+        elif "packed" in name:
+            values.as_strided((values.numel(),), (1,)).view(torch.uint8).random_(256)
         elif values.element_size() == 1:
             values.copy_(torch.randn_like(values, dtype=torch.bfloat16).mul_(_FP8_SPREAD).clamp_(-448, 448))
         else:

@@ -213,6 +213,7 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
                 for tokens in (1, 256)
                 for bias in (False, True)
             ],
+            quick=False,  # it compiles
         ),
     ],
     CPU_SUITE: _CPU,

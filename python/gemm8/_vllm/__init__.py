@@ -6,14 +6,14 @@
 | `linears`, `experts` | The kernels that vLLM chooses from, and what they decline |
 | `products` | The two operators that the linear kernels call |
 | `fusion` | Moves norms, gates and residuals of a traced model into those operators |
-| `report` | The line in the log |
+| `report`, `log` | The line in the log |
 """
 
-import logging
 import os
 
+from gemm8._vllm.log import LOG
+
 VARIABLE = "GEMM8_VLLM"
-LOG = logging.getLogger("vllm.gemm8")  # A child of vLLM's logger has its format and level.
 
 
 def register() -> None:

@@ -69,7 +69,7 @@ def _join_products(node: Node) -> None:
     if not up["activation"] or down["activation"] or down["eps"] is not None or up["residual"] is not None:
         return
     names = {"down": "weight", "down_scale": "scale", "down_bias": "bias", "hidden_scale": "input_scale"}
-    names |= {"residual": "residual", "is_partial": "is_partial"}
+    names |= {"residual": "residual", "is_partial": "is_partial", "down_zeros": "zeros"}
     _replace([first, node], MLP, up | {ours: down[its] for ours, its in names.items()})
 
 

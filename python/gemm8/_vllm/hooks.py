@@ -13,15 +13,17 @@ import torch
 
 import gemm8
 from gemm8._ops import planner
-from gemm8._vllm import LOG, experts, fusion, linears, products, report
+from gemm8._vllm import experts, fusion, linears, products, report
+from gemm8._vllm.log import LOG
 
 _LINEAR = "vllm.model_executor.kernels.linear"
 _LISTS = {
     linears.Fp8: "_POSSIBLE_FP8_KERNELS",
     linears.Fp8Block: "_POSSIBLE_FP8_BLOCK_KERNELS",
     linears.Int8: "_POSSIBLE_INT8_KERNELS",
+    linears.Int4: "_POSSIBLE_KERNELS",
 }
-# For each known version, the kernels that go behind those of `_LISTS`.
+# For each known version, the kernels that go behind the 8-bit ones of `_LISTS`.
 _BASES = {
     "0.26": ("CutlassFP8ScaledMMLinearKernel", "CutlassFp8BlockScaledMMKernel", "CutlassInt8ScaledMMLinearKernel"),
     "0.36": ("CutlassFp8LinearKernel", "CutlassFp8BlockLinearKernel", "CutlassInt8LinearKernel"),
@@ -69,7 +71,7 @@ def _adopt(worker: Any) -> None:
 @functools.cache
 def _offer_kernels() -> None:
     linear, platform = _module(_LINEAR), _module("vllm.platforms").current_platform
-    for (ours, list_name), base in zip(_LISTS.items(), _BASES[_series()], strict=True):
+    for (ours, list_name), base in zip(_LISTS.items(), (*_BASES[_series()], "MPLinearKernel"), strict=True):
         kernel = _subclass(ours, getattr(linear, base))
         getattr(linear, list_name).setdefault(platform._enum, []).insert(0, kernel)
 

@@ -1,7 +1,7 @@
 """gemm8 as the kernel of vLLM's linear layers.
 
-Each class goes in front of vLLM's CUTLASS kernel for its format, which prepares the weights. Nothing is derived from
-them and kept, so a reload or an offloader may rewrite them.
+Each 8-bit class goes in front of vLLM's CUTLASS kernel for its format, which prepares the weights. Nothing is derived
+from a layer's parameters and kept beside them, so a reload or an offloader may rewrite them.
 """
 
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemm8._checkpoints.packed import nibbles
+from gemm8._ops.quantized import pack
 from gemm8._vllm import products, report
 
 BLOCK = 128
+_CHUNK = 32  # 4-bit codes in 16 bytes
 _ALIGNMENT = 16  # With other sizes gemm8 would copy the weights in every call, where vLLM pads them once.
 
 
@@ -45,9 +48,16 @@ class Kernel:
         if self.why_not_layer(layer):
             return super().apply_weights(layer, x, bias, **options)  # type: ignore[misc,no-any-return]
         weight, scale = self.weight_of(layer)
-        is_partial = weight.shape[1] < getattr(layer, "input_size", 0)
-        call = products.LINEAR if torch.compiler.is_compiling() else products.linear
-        return call(x, weight, scale, bias, getattr(layer, "input_scale", None), None, None, None, None, is_partial)
+        return _multiply(layer, x, weight, scale, bias, getattr(layer, "input_scale", None))
+
+
+def _multiply(
+    layer: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Any, input_scale: Any = None, zeros: Any = None
+) -> Tensor:
+    is_partial = x.shape[-1] < getattr(layer, "input_size", 0)
+    call = products.LINEAR if torch.compiler.is_compiling() else products.linear
+    out: Tensor = call(x, weight, scale, bias, input_scale, None, None, None, None, is_partial, zeros)
+    return out
 
 
 class Fp8(Kernel):
@@ -85,6 +95,51 @@ class Int8(Kernel):
     @staticmethod
     def why_not_layer(layer: Any) -> str | None:
         return _why_not_shape(layer.weight.shape)
+
+
+class Int4(Kernel):
+    """For GPTQ, AWQ and compressed-tensors, which vLLM brings into one form. The parameters are packed anew."""
+
+    serves = "int4 layers"
+    config: Any
+    w_q_name: str
+    w_s_name: str
+    w_zp_name: str
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def why_not(config: Any) -> str | None:
+        k, n = config.partition_weight_shape
+        if (str(config.weight_type), config.zero_points) not in (("uint4b8", False), ("uint4", True)):
+            return f"weights in {config.weight_type}"
+        if config.act_type not in (torch.bfloat16, torch.float16) or config.out_type not in (None, config.act_type):
+            return "4-bit weights with 8-bit inputs"
+        if getattr(config, "has_g_idx", False):
+            return "reordered columns (desc_act)"
+        if config.group_size not in (-1, 32, 64, 128) or k % max(config.group_size, _CHUNK):
+            return "groups that are not whole, or not of 32, 64 or 128"
+        return _why_not_shape((n,))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        def by_output(name: str, is_packed: bool = True) -> Tensor:
+            """With N first."""
+            stored = getattr(layer, name)
+            values: Tensor = nibbles(stored.data, stored.packed_dim) if is_packed else stored.data
+            return values.mT if stored.output_dim else values
+
+        new = {self.w_q_name: pack(by_output(self.w_q_name))}
+        new[self.w_s_name] = by_output(self.w_s_name, is_packed=False).mT.contiguous()  # Kernels read along N.
+        if self.config.zero_points:
+            new[self.w_zp_name] = by_output(self.w_zp_name).mT.contiguous()
+        for name, tensor in new.items():
+            layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+        zeros = getattr(layer, self.w_zp_name).t() if self.config.zero_points else None
+        return _multiply(layer, x, getattr(layer, self.w_q_name), getattr(layer, self.w_s_name).t(), bias, None, zeros)
 
 
 def why_not_blocks(weight_key: Any, input_key: Any) -> str | None:

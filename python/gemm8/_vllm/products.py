@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._ops.activations import is_gated
+from gemm8._ops.quantized import GroupScales
 
 _ROUTE = _core.Route.dispatched
 
@@ -38,12 +39,13 @@ def linear(
     activation: str | None,
     residual: Tensor | None,
     is_partial: bool,
+    zeros: Tensor | None,
 ) -> Tensor:
     """`gemm8.linear`, after an RMS norm if there is an `eps`. A partial result is one shard's term of a sum."""
     # fmt: off
     out: Tensor = _core.linear(_ROUTE, (
-        x, input_scale, weight, scale, None, None, bias, None, "auto", activation, residual, x.dtype, None,
-        PROMISES.constant_weights, None if eps is None else "rms", norm_weight, None, eps,
+        x, input_scale, weight, _scale(weight, scale, zeros), None, None, bias, None, "auto", activation, residual,
+        x.dtype, None, PROMISES.constant_weights, None if eps is None else "rms", norm_weight, None, eps,
     ))
     # fmt: on
     if is_partial:
@@ -62,22 +64,32 @@ def mlp(
     activation: str | None,
     residual: Tensor | None,
     is_partial: bool,
+    zeros: Tensor | None,
     down: Tensor,
     down_scale: Tensor,
     down_bias: Tensor | None,
     hidden_scale: Tensor | None,
+    down_zeros: Tensor | None,
 ) -> Tensor:
     """`gemm8.mlp`, with `linear`'s arguments for the way up."""
     # fmt: off
     out: Tensor = _core.mlp(_ROUTE, (
-        x, input_scale, weight, scale, None, None, bias, None, down, down_scale, down_bias, "auto", activation,
-        hidden_scale, residual, x.dtype, PROMISES.constant_weights, None if eps is None else "rms", norm_weight, None,
-        eps,
+        x, input_scale, weight, _scale(weight, scale, zeros), None, None, bias, None, down,
+        _scale(down, down_scale, down_zeros), down_bias, "auto", activation, hidden_scale, residual, x.dtype,
+        PROMISES.constant_weights, None if eps is None else "rms", norm_weight, None, eps,
     ))
     # fmt: on
     if is_partial:
         hold_all_reduce(out)
     return out
+
+
+def _scale(weight: Tensor, scale: Tensor, zeros: Tensor | None) -> Tensor | GroupScales:
+    """Bytes hold 4-bit integers, in whole groups."""
+    if weight.dtype is not torch.uint8:
+        return scale
+    k, groups = 2 * weight.shape[1], scale.shape[1]
+    return GroupScales(scale, zeros, None, "int4" if zeros is None else "uint4", k // groups * (groups > 1), k, False)
 
 
 def hold_all_reduce(result: Tensor) -> None:
@@ -93,7 +105,7 @@ def _empty_linear(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
 
 
 def _empty_mlp(x: Tensor, *rest: Tensor) -> Tensor:
-    down = rest[9]
+    down = rest[10]
     return x.new_empty((*x.shape[:-1], down.shape[0]))
 
 

@@ -89,6 +89,9 @@ class Route final : public Kernel {
     if (!takes_types) return "is for other types";
     if (problem.backend == Backend::native) return "is not gemm8's own";
     if (problem.k == 0 || problem.bounded() || problem.batch.rank > 1) return "takes one batch axis, and no offsets";
+    // For int8, its heuristic offers algorithms that drop the end of any other K.
+    if (operands_ == Operands::stored && size_of(a) == 1 && (problem.k % 16 != 0 || problem.n % 4 != 0))
+      return "needs K in multiples of 16, and N of 4";
     if (problem.scales_vary_along_k()) return "takes no scales that vary along K";
     if (problem.accumulate == Accumulate::exact && a != DType::fp32 && a != DType::int8)
       return "is less accurate than asked";

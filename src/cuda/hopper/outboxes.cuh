@@ -47,7 +47,7 @@ __device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinate
 /// queue behind them all.
 __device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates tile, int rows) {
   const Output& output = block.params.output;
-  ptx::publish_to_tma();
+  ptx::order_before_tma();
   int in_flight = 0;
 #pragma unroll 1
   for (int box = 0; box < output.tma_boxes; ++box)

@@ -37,7 +37,7 @@ class SkinnyEpilogue {
     if (block_.clustered() && reuses_stages()) ptx::cluster_arrive();
     ptx::sync_first<kThreads>();
     deposit(total, tokens);
-    if (parts_ > 1) ptx::publish_to_tma();
+    if (parts_ > 1) ptx::order_before_tma();
     if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
     if (parts_ > 1) exchange_sums(tokens);
@@ -231,7 +231,7 @@ class SkinnyEpilogue {
   }
 
   __device__ __forceinline__ void write_groups(const Destination& destination, const Tile& tile, int tokens) const {
-    ptx::publish_to_tma();
+    ptx::order_before_tma();
     ptx::sync_first<kThreads>();
     if (block_.clustered()) exchange_maxima();
     for_each_piece(tile, tokens, [&](const Piece& piece) {

@@ -41,7 +41,7 @@ class TurnedEpilogue {
     }
     const bool by_tma = __shfl_sync(~0U, header.tma_rows, 0) > 0;
     if (by_tma && !item.last) return;  // the producer stores it
-    ptx::publish_to_tma();
+    ptx::order_before_tma();
     ptx::sync_warpgroup(warp_ / 4);
     if (!by_tma) [[unlikely]]
       return copy_out(header, parts);

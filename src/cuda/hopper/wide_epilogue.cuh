@@ -328,7 +328,7 @@ class WideEpilogue {
     const bool more = chunk + kChunk < end;
     if (more && patch.by_tma && !patch.stores) return;
     const int complete = more ? chunk + kChunk + 1 - output.box_columns : patch.columns;  // boxes start before this
-    if (patch.stores) ptx::publish_to_tma();
+    if (patch.stores) ptx::order_before_tma();
     __syncwarp();
     if (patch.by_tma && !patch.stores) box = output.whole_boxes;
 #pragma unroll 1

@@ -111,7 +111,7 @@ __device__ __forceinline__ void finish_plain(const Block& block, const Accumulat
   const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
   const ptx::Coordinates tile{header.tile.col, header.tile.row, header.out_batch};
   const auto send = [&](int first, int end) {
-    ptx::publish_to_tma();
+    ptx::order_before_tma();
     __syncwarp();
     if (ptx::elect_one()) {
 #pragma unroll

@@ -44,7 +44,7 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Coordinates
 }
 
 /// Each thread that wrote shared memory calls this before the accelerator reads it.
-__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void order_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Copies into another block and counts the bytes on its barrier. `to` and `barrier` come from `in_block`.
 __device__ __forceinline__ void send_bytes(SharedAddress to, SharedAddress from, int bytes, SharedAddress barrier) {

@@ -171,7 +171,10 @@ class WarpSum {
   __device__ static int row() { return threadIdx.x % 32 / 4; }
   __device__ static int quad() { return threadIdx.x % 4; }
 
+  /// An arrival does not wait for this warp's reads, and TMA's writes take another way to shared memory. Without the
+  /// fence a refill can overtake a read that is queued behind another kernel's loads.
   __device__ __forceinline__ void free_stage() const {
+    ptx::order_before_tma();
     __syncwarp();
     if (threadIdx.x % 32 == 0) ptx::arrive(stage_.empty());
   }

@@ -4,6 +4,8 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 import gemm8
+from gemm8._ops.experts import routed_mm
+from gemm8._ops.matmul import segment_sums
 from support import streams
 from support.activity import doing
 from support.compare import assert_same_bits
@@ -84,7 +86,37 @@ def make(name, device, m=5):
         arguments = Layer(m, **options).arguments(device)
         return Call(gemm8.moe, **tree_map_only(torch.Tensor, torch.clone, arguments))
 
+    def masked(written=(), **arguments):
+        """Every row is live, since the others would hold junk."""
+        a, counts = normal((3, m, K), BF16, device), torch.full((3,), m, dtype=torch.int32, device=device)
+        return Call(gemm8.scaled_mm, written, a=a, b=expert_weight(3, N, K, device).mT, counts=counts, **arguments)
+
+    def ends(*values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    def four_bits(n, k, dtype=torch.uint4, **options):
+        return gemm8.quantize(normal((n, k), BF16, device, k**-0.5), "group", dtype, **options)
+
     makers = {
+        "masked_mm": masked,
+        "masked_mm_out": lambda: masked(["out"], out=normal((3, m, N), FP32, device)),
+        "routed_mm": lambda: Call(
+            routed_mm,
+            ["out"],
+            a=weight(m, K, device),
+            b=expert_weight(3, N, K, device).mT,
+            offsets=ends(m // 2, m),
+            experts=ends(2, 0),
+            out=x(N),
+        ),
+        "segment_sums": lambda: Call(
+            segment_sums, a=weight(m, 384, device), b=weight(N, 384, device).mT, k_offsets=ends(128, 384), out_dtype=FP32
+        ),
+        "quantize_4bit": lambda: Call(gemm8.quantize, x=x(), scaling="group", dtype=torch.uint4),
+        "linear_4bit": lambda: Call(gemm8.linear, x=x(), weight=four_bits(N, K), bias=vector(N), residual=x(N)),
+        "mlp_4bit": lambda: Call(
+            gemm8.mlp, x=x(), up=four_bits(2 * HIDDEN, K, torch.int4), down=four_bits(N, HIDDEN, group_size=32)
+        ),
         "scaled_mm": lambda: product(bias=vector(N), activation="gelu", addend=x(N)),
         "scaled_mm_fp8": lambda: product(["amax"], out_dtype=E4M3, out_scale=number(0.01), amax=number(1e-3)),
         "scaled_mm_out": lambda: product(["out"], out=x(N, FP32)),

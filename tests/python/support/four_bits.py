@@ -71,7 +71,8 @@ def for_each_element(q, grid):
 
 def steps(q):
     """Each element's whole scale, in float64."""
-    scale = 2 ** (q.scale.view(torch.uint8).double() - 127) if q.scale.dtype == E8M0 else q.scale
+    powers = torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=torch.float64, device=q.data.device)
+    scale = powers[q.scale.view(torch.uint8).long()] if q.scale.dtype == E8M0 else q.scale  # A GPU's `**` is inexact.
     return for_each_element(q, scale) * (1 if q.factor is None else q.factor.double())
 
 
