@@ -17,6 +17,12 @@ import gemm8
 # corpus, with plain quotes and a paragraph to a line. Any edit changes the figures in docs/models.md.
 TEXT = Path(__file__).with_name("alice.txt")
 WINDOW = 512
+FORMATS = {
+    "row": {},
+    "block": {"scaling": "block"},
+    "int4": {"weight_dtype": torch.int4},
+    "uint4-32": {"weight_dtype": torch.uint4, "group_size": 32},
+}
 
 
 def windows(name, tokens):
@@ -42,9 +48,9 @@ def main():
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     baseline = perplexity(original, batches)
     print(f"{args.model}, {len(batches) * WINDOW} tokens\n{'float32':>8} {baseline:8.3f}")
-    for scaling in ("row", "block"):
-        result = perplexity(gemm8.convert(copy.deepcopy(original), scaling, report=None), batches)
-        print(f"{scaling:>8} {result:8.3f} {result / baseline - 1:+.2%}", flush=True)
+    for name, options in FORMATS.items():
+        result = perplexity(gemm8.convert(copy.deepcopy(original), report=None, **options), batches)
+        print(f"{name:>8} {result:8.3f} {result / baseline - 1:+.2%}", flush=True)
 
 
 if __name__ == "__main__":

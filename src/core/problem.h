@@ -245,6 +245,7 @@ struct Copy {
   Matrix from, to;
   ScaleGrid scale;
   GroupScales groups{};  // of a 4-bit `from`
+  bool repacks = false;  // if so there is no scale, and the rows of `to` are aligned and padded to 16 bytes
 
   bool moves_bits() const { return from.dtype == to.dtype && !scale.present && scale.value == 1; }
 

@@ -51,7 +51,7 @@ constexpr float kE4m3Unit = 1.F / 512;
 
 /// Gives (code - zero) * kE4m3Unit in e4m3, for the low nibble of each byte. `zeros` is the zero point times kAllBytes.
 __device__ __forceinline__ std::uint32_t integers_to_e4m3(std::uint32_t bytes, std::uint32_t zeros) {
-  const std::uint32_t codes = bytes & 15 * kAllBytes, signs = zeros + 0x7F * kAllBytes - codes;
+  const std::uint32_t codes = bytes & 15 * kAllBytes, signs = (zeros + 0x7F * kAllBytes) - codes;
   return ptx::mask_and_set(signs, 0x80 * kAllBytes, __vabsdiffu4(codes, zeros));
 }
 

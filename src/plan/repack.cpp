@@ -123,7 +123,8 @@ Copy Repack::apply(Matrix& member, Device device, const Batch& batch, void* work
             .batch = batch,
             .from = turned(member),
             .to = copy_.in(workspace),
-            .scale = {}};
+            .scale = {},
+            .repacks = true};
   for (int axis = 0; axis < batch.rank; ++axis) {
     if (member.batch_strides[axis] != 0) continue;
     copy.batch.count /= batch.sizes[axis];

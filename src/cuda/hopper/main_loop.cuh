@@ -77,14 +77,12 @@ class MainLoop {
     } else {
 #pragma unroll
       for (Accumulator& sum : total) sum = 0;
-      if constexpr (kChained && kWidens)
-        widen_and_chain(total, steps.count);
-      else if constexpr (kChained)
-        chain(total, steps.count);
-      else if constexpr (kFourBits)
+      if constexpr (kFourBits)
         widen_four_bits(total, steps.count);
       else if constexpr (kWidens)
-        widen_and_promote<EightBitWeights<V>>(total, steps.count);
+        widen_and_multiply<EightBitWeights<V>>(total, steps.count);
+      else if constexpr (kChained)
+        chain(total, steps.count);
       else
         promote_in_series(total, steps.count);
     }
@@ -289,46 +287,29 @@ class MainLoop {
     ptx::wgmma_commit();
   }
 
-  /// Each piece is widened while the one before it is multiplied.
-  __device__ __forceinline__ void widen_and_chain(Accumulators& total, int left) {
-    const EightBitWeights<V> weights(block_);
-    std::uint32_t pieces[2][16];
-    ptx::pin(total);
-    int previous = -1;
-#pragma unroll 1
-    do {
-      const Stage stage = next_stage();
-#pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i) {
-        weights.widen(pieces[i % 2], {stage.slot, i / 2}, i % 2);
-        multiply_widened(reinterpret_cast<Partial*>(total)[i / 2], pieces[i % 2], stage, i % 2, true);
-        ptx::wgmma_wait<1>();
-        if (i == 0 && previous >= 0) release(previous);
-      }
-      previous = stage.slot;
-    } while (--left > 0);
-    ptx::wgmma_wait<0>();
-    ptx::pin(total);
-    release(previous);
-  }
-
-  /// The same, but each span's sum is scaled and added to fp32. Meanwhile another warpgroup has the tensor cores.
+  /// While a piece of K is multiplied, the next is widened, and the one after that is read from shared memory. Unless
+  /// the sum is chained, each span's is scaled and added to fp32, and meanwhile another warpgroup has the tensor cores.
   template <class Weights>
-  __device__ __forceinline__ void widen_and_promote(Accumulators& total, int left) {
+  __device__ __forceinline__ void widen_and_multiply(Accumulators& total, int left) {
     constexpr int kPieces = kVariant.step_k() / Weights::kPiece, kInSpan = Weights::kSpan / Weights::kPiece;
+    constexpr int kAll = kParts * kPieces, kBuffers = kChained || kPieces < 4 ? 2 : GEMM8_BUFFERS;
     const Weights weights(block_);
-    std::uint32_t pieces[2][Weights::kPiece * size_of(kColumnType) / 8];
+    std::uint32_t pieces[kBuffers][Weights::kPiece * size_of(kColumnType) / 8];
     Stage next = next_stage();
-    weights.widen(pieces[0], {next.slot, 0}, 0);
+    typename Weights::Stored stored[]{weights.read({next.slot, 0}, 0), weights.read({next.slot, 0}, 1)};
+    weights.widen(pieces[0], stored[0]);
+    if constexpr (kChained) ptx::pin(total);
+    int previous = -1;
 #pragma unroll 1
     do {
       const Stage stage = next;
       Partial partial;
       const auto run_piece = [&]<int Index>() __attribute__((always_inline)) {
-        constexpr int kPart = Index / kPieces, kPiece = Index % kPieces, kNext = (Index + 1) % (kParts * kPieces);
-        constexpr bool kStarts = kPiece % kInSpan == 0, kEnds = (kPiece + 1) % kInSpan == 0;
+        constexpr int kPart = Index / kPieces, kPiece = Index % kPieces, kLater = (Index + 2) % kAll;
+        constexpr bool kStarts = !kChained && kPiece % kInSpan == 0, kEnds = !kChained && (kPiece + 1) % kInSpan == 0;
         if constexpr (kStarts) ptx::pin(partial);
-        multiply_widened(partial, pieces[Index % 2], stage, kPiece, !kStarts);
+        multiply_widened(kChained ? reinterpret_cast<Partial*>(total)[kPart] : partial, pieces[Index % kBuffers], stage,
+                         kPiece, !kStarts);
         Scales scales{};
         if constexpr (kFourBits) {
           if (kEnds) scales.top = weights.scale({stage.slot, kPart}, kPiece / kInSpan, 0);
@@ -336,30 +317,41 @@ class MainLoop {
         } else if constexpr (kEnds) {
           scales = scales_in(stage.slot);
         }
-        if (kNext == 0 && left > 1) next = next_stage();
-        if constexpr (!kStarts) ptx::wgmma_wait<1>();
-        // Unused after the last step, which is cheaper than a branch among the wgmmas.
-        weights.widen(pieces[kNext % 2], {kNext == 0 ? next.slot : stage.slot, kNext / kPieces}, kNext % kPieces);
-        if constexpr (kEnds) promote<0, kPart * kPartColumns, false, kNext == 0>(total, partial, scales, stage.slot);
+        if (kLater == 0 && left > 1) next = next_stage();
+        // After the last step these go unused, which is cheaper than a branch among the wgmmas.
+        stored[Index % 2] = weights.read({kLater < 2 ? next.slot : stage.slot, kLater / kPieces}, kLater % kPieces);
+        if constexpr (kChained || kPiece % kInSpan >= kBuffers - 1) ptx::wgmma_wait<kBuffers - 1>();
+        if (kChained && Index == 0 && previous >= 0) release(previous);
+        weights.widen(pieces[(Index + 1) % kBuffers], stored[(Index + 1) % 2]);
+        if constexpr (kEnds) {
+          ptx::need_now(pieces[(Index + 1) % kBuffers], left);
+          promote<0, kPart * kPartColumns, false, Index + 1 == kAll>(total, partial, scales, stage.slot);
+        }
       };
       [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
         (run_piece.template operator()<Index>(), ...);
-      }(std::make_integer_sequence<int, kParts * kPieces>());
+      }(std::make_integer_sequence<int, kAll>());
+      previous = stage.slot;
     } while (--left > 0);
+    if constexpr (kChained) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(total);
+      release(previous);
+    }
   }
 
   __device__ __forceinline__ void widen_four_bits(Accumulators& total, int steps) {
     using enum Codes;
     const Codes codes = block_.params.groups.codes;
     if (kVariant.a == DType::e4m3 || codes == integers) [[likely]] {
-      widen_and_promote<FourBitWeights<V, integers>>(total, steps);
+      widen_and_multiply<FourBitWeights<V, integers>>(total, steps);
     } else if constexpr (kVariant.a != DType::e4m3) {
       if (codes == short_integers)
-        widen_and_promote<FourBitWeights<V, short_integers>>(total, steps);
+        widen_and_multiply<FourBitWeights<V, short_integers>>(total, steps);
       else if (codes == mxfp4)
-        widen_and_promote<FourBitWeights<V, mxfp4>>(total, steps);
+        widen_and_multiply<FourBitWeights<V, mxfp4>>(total, steps);
       else
-        widen_and_promote<FourBitWeights<V, nvfp4>>(total, steps);
+        widen_and_multiply<FourBitWeights<V, nvfp4>>(total, steps);
     }
   }
 

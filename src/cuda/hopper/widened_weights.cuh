@@ -9,6 +9,11 @@
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/widen.cuh"
 
+#ifndef GEMM8_PIECE
+#define GEMM8_PIECE 32
+#define GEMM8_BUFFERS 2
+#endif
+
 namespace gemm8::detail::hopper {
 
 /// The first of the two rows that this thread holds of a wgmma's operand and of its result. The other is eight on.
@@ -24,21 +29,31 @@ class EightBitWeights {
   static constexpr Variant kVariant = V::variant();
 
  public:
-  static constexpr int kPiece = 64, kSpan = 128;
+  static constexpr int kPiece = GEMM8_PIECE, kSpan = 128, kPairs = kPiece / 4;
+  struct Stored {
+    std::uint32_t pairs[kPairs];
+  };
 
   __device__ explicit EightBitWeights(const Block& block)
       : block_(block), start_(own_row() * kRowBytes + own_row() % 8 * 16 + lane_index() % 4 * 2) {}
 
   /// wgmma wants two neighbours along K in each register, and the next two from another lane, so the loads are of two
   /// bytes.
-  __device__ __forceinline__ void widen(std::uint32_t (&pairs)[16], StagePart at, int piece) const {
+  __device__ __forceinline__ Stored read(StagePart at, int piece) const {
     const SharedAddress rows = block_.stage(at.slot) + at.part * kVariant.rows() * kRowBytes;
+    Stored stored;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < kPairs; ++i) {
       const SharedAddress address =
-          rows + (start_ ^ (4 * piece + i / 4) * 16) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
-      pairs[i] = widen_pair<kVariant.b, kVariant.a>(*ptx::shared_pointer<std::uint16_t>(address));
+          rows + (start_ ^ (piece * kPiece + i / 4 * 16)) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
+      stored.pairs[i] = *ptx::shared_pointer<std::uint16_t>(address);
     }
+    return stored;
+  }
+
+  __device__ __forceinline__ static void widen(std::uint32_t (&pairs)[kPairs], const Stored& stored) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = widen_pair<kVariant.b, kVariant.a>(stored.pairs[i]);
   }
 
  private:
@@ -58,7 +73,12 @@ class FourBitWeights {
   static constexpr int kRun = kVariant.step_k() / runs_in_step(Kind);  // elements that share a scale in a stage
 
  public:
-  static constexpr int kSpan = kFolds ? kVariant.step_k() : kRun, kPiece = kSpan < 64 ? kSpan : 64;
+  static constexpr int kSpan = kFolds ? kVariant.step_k() : kRun, kPiece = kSpan < GEMM8_PIECE ? kSpan : GEMM8_PIECE;
+  static constexpr int kChunks = kPiece / kChunkCodes, kTerms = kFolds ? kPiece / kRun : 1;
+  struct Stored {
+    std::uint32_t words[4 * kChunks];
+    std::uint32_t terms[2][kTerms];  // of the top row and the bottom one: a zero point, or the scales to fold in
+  };
   using Registers = std::uint32_t[kPiece * size_of(kTokens) / 8];
 
   __device__ explicit FourBitWeights(const Block& block) : block_(block), groups_(block.params.groups) {
@@ -69,36 +89,54 @@ class FourBitWeights {
     codes_ = row * kPitch + (byte ^ row / 2 % 4 * kChunkBytes);  // TMA's swizzle for rows of 64 bytes
     scales_ = kIntegers ? own_row() * groups_.scale_bytes & ~3 : own_row();
     selector_ = groups_.scale_bytes == 4 ? 0x3210 : own_row() % 2 ? 0x3244 : 0x1044;
-    ptx::settle_words(codes_, scales_, selector_);
+    // Without zero points it reads a byte of the scales and ignores it, which is cheaper than a branch among wgmmas.
+    constexpr std::uint32_t kEach = kTokens == DType::e4m3 ? kAllBytes : kBothHalves;
+    zeros_ = groups_.zeros + own_row();
+    zero_factor_ = groups_.zeros ? kEach : 0, zero_ = groups_.zeros ? 0 : kSymmetricZero * kEach;
+    ptx::settle_words(codes_, scales_, selector_, zeros_, zero_factor_, zero_);
   }
 
-  __device__ __forceinline__ void widen(Registers& registers, StagePart at, int piece) const {
-    constexpr int kChunks = kPiece / kChunkCodes;
+  __device__ __forceinline__ Stored read(StagePart at, int piece) const {
     const SharedAddress rows = block_.stage(at.slot) + at.part * kVariant.rows() * kPitch;
     const auto chunk_at = [&](int chunk) { return rows + (codes_ ^ (piece * kChunks + chunk) * kChunkBytes); };
     const int run = piece * kPiece / kRun;
-    const std::uint32_t zeros[]{zeros_of(at, run, 0), zeros_of(at, run, 1)};
+    Stored stored;
     if constexpr (kTokens == DType::e4m3) {
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) {
-        // Lane t of a quad needs elements 4t to 4t + 3 of each 16. They are one nibble of every other byte of these.
         const uint2 words = *ptx::shared_pointer<uint2>(chunk_at(i / 2) + i % 2 * 8 * kPitch);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          registers[i / 2 * 4 + 2 * half + i % 2] = integers_to_e4m3(
-              __byte_perm(words.x, words.y, half ? 0x7531 : 0x6420) >> (lane_index() & 2) * 2, zeros[i % 2]);
+        stored.words[2 * i] = words.x, stored.words[2 * i + 1] = words.y;
       }
     } else {
-      std::uint32_t words[4];
-      ptx::load_matrices(chunk_at(0), words, kChunks > 1);
+      ptx::load_matrices(chunk_at(0), stored.words, kChunks > 1);
+    }
 #pragma unroll
-      for (int i = 0; i < 2 * kChunks; ++i) {
+    for (int i = 0; i < 2 * kTerms; ++i)
+      stored.terms[i % 2][i / 2] = kIntegers ? byte_at(zeros_, at, run, i % 2)
+                                   : kFolds  ? byte_at(scales_, at, run + i / 2, i % 2)
+                                             : 0;
+    return stored;
+  }
+
+  __device__ __forceinline__ void widen(Registers& registers, const Stored& stored) const {
+    const std::uint32_t zeros[]{stored.terms[0][0] * zero_factor_ + zero_, stored.terms[1][0] * zero_factor_ + zero_};
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      if constexpr (kTokens == DType::e4m3) {
+        // Lane t of a quad needs elements 4t to 4t + 3 of each 16. They are one nibble of every other byte of these.
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          registers[i / 2 * 4 + 2 * half + i % 2] =
+              integers_to_e4m3(__byte_perm(stored.words[2 * i], stored.words[2 * i + 1], half ? 0x7531 : 0x6420) >>
+                                   (lane_index() & 2) * 2,
+                               zeros[i % 2]);
+      } else {
         std::uint32_t pairs[4];
         if constexpr (kIntegers)
-          widen_integers<kTokens>(words[i], zeros[i % 2], pairs);
+          widen_integers<kTokens>(stored.words[i], zeros[i % 2], pairs);
         else
-          widen_e2m1<kTokens>(words[i], pairs);
-        if constexpr (kFolds) fold_scales(pairs, at, run + i / 2 * kChunkCodes / kRun, i % 2);
+          widen_e2m1<kTokens>(stored.words[i], pairs);
+        if constexpr (kFolds) fold_scales(pairs, stored.terms[i % 2] + i / 2 * kChunkCodes / kRun);
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) registers[i / 2 * 8 + 2 * pair + i % 2] = pairs[pair];
       }
@@ -124,20 +162,10 @@ class FourBitWeights {
     return *ptx::shared_pointer<std::uint8_t>(block_.step_scales(at.slot) + first + place_of(at, run, bottom));
   }
 
-  /// Without zero points it reads a byte of the scales and ignores it, which is cheaper than a branch among wgmmas.
-  __device__ __forceinline__ std::uint32_t zeros_of(StagePart at, int run, int bottom) const {
-    constexpr std::uint32_t kEach = kTokens == DType::e4m3 ? kAllBytes : kBothHalves;
-    if constexpr (!kIntegers) return 0;
-    const bool stored = groups_.zeros != 0;
-    return byte_at(groups_.zeros + own_row(), at, run, bottom) * (stored ? kEach : 0) +
-           (stored ? 0 : kSymmetricZero * kEach);
-  }
-
-  __device__ __forceinline__ void fold_scales(std::uint32_t (&pairs)[4], StagePart at, int first_run,
-                                              int bottom) const {
+  __device__ __forceinline__ static void fold_scales(std::uint32_t (&pairs)[4], const std::uint32_t* bytes) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const std::uint32_t byte = byte_at(scales_, at, first_run + half * kHalfChunk / kRun, bottom);
+      const std::uint32_t byte = bytes[half * kHalfChunk / kRun];
       const std::uint32_t scales = Kind == Codes::nvfp4
                                        ? widen_pair<DType::e4m3, kTokens>(byte * 0x0101)
                                        : __byte_perm(bits_as<std::uint32_t>(decode<DType::e8m0>(byte)), 0, 0x3232);
@@ -148,8 +176,9 @@ class FourBitWeights {
 
   const Block& block_;
   const GroupLayout& groups_;
-  int codes_, scales_;  // this thread's places in a stage and among its scales
-  int selector_;        // of the bytes that put its scale at the top of a word
+  std::uint32_t zero_factor_, zero_;
+  int codes_, scales_, zeros_;  // this thread's places in a stage and among its scales
+  int selector_;                // of the bytes that put its scale at the top of a word
 };
 
 }  // namespace gemm8::detail::hopper

@@ -1,79 +1,110 @@
-// The product for GPUs without Hopper's TMA and wgmma. cp.async keeps a ring of stages full, and mma.sync multiplies
-// them. Weights stay in 8 or 4 bits until they reach registers, so few tokens run at memory's speed.
+// The product for GPUs without Hopper's TMA and wgmma. Two warps keep a ring of stages full with cp.async, and eight
+// multiply them with mma.sync. Weights stay in 8 or 4 bits until they reach registers, so few tokens run at memory's
+// speed.
 //
 // These GPUs have no clusters, and no block may wait for another, so K is split only among a block's warps. Tiles for
 // few tokens are therefore low, to give every multiprocessor one.
 #include "cuda/portable/pipelined_sums.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 
 namespace gemm8::detail::portable {
 namespace {
 
-/// cp.async's wait takes only a constant.
-template <int Pending = kMostStages - 2>
-__device__ __forceinline__ void wait_for_all_but(int pending) {
-  if constexpr (Pending > 0) {
-    if (pending < Pending) return wait_for_all_but<Pending - 1>(pending);
+/// A place in the ring. The loaders and the consumers each walk it on their own, and keep their place between tiles.
+struct RingPlace {
+  __device__ SharedAddress full() const { return base + offsetof(Header, full) + 8 * slot; }
+  __device__ SharedAddress empty() const { return base + offsetof(Header, empty) + 8 * slot; }
+  __device__ SharedAddress stage(const PipelinedJob& job) const {
+    return base + sizeof(Header) + slot * job.layout.bytes;
   }
-  ptx::wait_for_batches<Pending>();
+  __device__ void advance(const PipelinedJob& job) {
+    if (++slot == job.stages) slot = 0, parity ^= 1;
+  }
+
+  SharedAddress base;
+  int slot = 0, parity = 0;
+};
+
+/// Leaves the tile's sums where the ring was. No barrier holds the consumer warps together, so one's reads of shared
+/// memory overlap another's products.
+template <Shape S, DType Tokens, DType Weights, bool Integers = false>
+__device__ __forceinline__ void sum_tile(const PipelinedJob& job, const Tile& tile, const Header& header,
+                                         RingPlace& place) {
+  const int count = ceil_div(tile.end_k - tile.begin_k, S.stage_k());
+  if (threadIdx.x >= kConsumers) {
+    const StageLoader<S, Tokens, Weights> loader(job, tile, header);
+#pragma unroll 1
+    for (int stage = 0; stage < count; ++stage, place.advance(job)) {
+      ptx::wait(place.empty(), place.parity ^ 1);
+      loader.load(place.stage(job), tile.begin_k + stage * S.stage_k());
+      ptx::hold_for_copies(place.full());
+      ptx::arrive(place.full());
+    }
+    return;
+  }
+  WarpSums<S, Tokens, Weights, Integers> sums(job, tile);
+#pragma unroll 1
+  for (int stage = 0; stage < count; ++stage, place.advance(job)) {
+    ptx::wait(place.full(), place.parity);
+    sums.add(place.stage(job));
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ptx::arrive(place.empty());
+  }
+  ptx::sync_first<kConsumers>();
+  sums.store(ptx::shared_pointer<std::uint32_t>(place.base + sizeof(Header)));
 }
 
-/// Leaves the tile's sums where the ring was.
-template <Shape S, DType Tokens, DType Weights, bool Integers = false>
-__device__ __forceinline__ void sum_tile(const PipelinedJob& job, const Tile& tile, const RowStarts& starts,
-                                         SharedAddress ring) {
-  const StageLoader<S, Tokens, Weights> loader(job, tile, starts);
-  WarpSums<S, Tokens, Weights, Integers> sums(job, tile);
-  const int count = ceil_div(tile.end_k - tile.begin_k, S.stage_k()), ahead = job.stages - 1;
-  // Each turn refills the slot that the turn before has read, and reads the one after it.
-#pragma unroll 1
-  for (int stage = -ahead, slot = 0; stage < count; ++stage) {
-    if (stage >= 0) {
-      wait_for_all_but(ahead - 1);
-      __syncthreads();
-    }
-    if (stage + ahead < count)
-      loader.load(ring + slot * job.layout.bytes, tile.begin_k + (stage + ahead) * S.stage_k());
-    ptx::commit_copies();
-    slot = slot == ahead ? 0 : slot + 1;
-    if (stage >= 0) sums.add(ring + slot * job.layout.bytes);
-  }
-  __syncthreads();
-  sums.store(ptx::shared_pointer<std::uint32_t>(ring));
-  __syncthreads();
+/// Each consumer describes one row. It also sends what the epilogue reads of that row on its way.
+template <Shape S>
+__device__ __forceinline__ void describe_row(Header& header, const Tile& tile) {
+  const Problem& problem = tile.problem;
+  const int own = threadIdx.x;
+  const bool of_weight = own < S.weight_rows;
+  const int row = of_weight ? tile.weight_row(own) : tile.token(own - S.weight_rows);
+  const ScaleGrid& grid = of_weight ? tile.projection(own).scale : problem.scale_a;
+  header.starts[own] = (of_weight ? tile.projection(own).b : problem.a).address(problem.batch, tile.batch, row);
+  header.scales[own] = grid.present ? grid.row(problem.batch, tile.batch, row) : nullptr;
+  if (grid.present) ptx::prefetch_to_l2(header.scales[own]);
 }
 
 /// One kernel has a main loop for each pair of types, so that the epilogue is compiled once.
 template <int Index>
-__global__ void __launch_bounds__(kPipelinedThreads, kShapes[Index].warps_k > 1 ? 2 : 1)
+__global__ void __launch_bounds__(kConsumers + kLoaders, kShapes[Index].tokens <= 16 ? 2 : 1)
     pipelined_product(const __grid_constant__ PipelinedJob job) {
   using enum DType;
   constexpr Shape S = kShapes[Index];
-  extern __shared__ __align__(kLineBytes) char shared[];
-  auto& starts = *reinterpret_cast<RowStarts*>(shared);
-  const SharedAddress ring = ptx::shared_address(shared) + sizeof(RowStarts);
+  extern __shared__ Header shared[];
+  Header& header = shared[0];
+  RingPlace place{ptx::shared_address(shared)};
+  const SharedAddress ring = place.base + sizeof(Header);
   const Problem& problem = job.tiling.problem;
   const DType tokens = problem.a.dtype, weights = problem.weights[0].b.dtype;
+  if (threadIdx.x < 2 * kMostStages)
+    ptx::init_barrier(place.full() + 8 * threadIdx.x, threadIdx.x < kMostStages ? kLoaders : kConsumerWarps);
 
-  for (std::int64_t index = blockIdx.x; index < job.tiling.strips(job.tiling.listed()); index += gridDim.x) {
-    const Tile tile(job.tiling, index);
-    const int own = threadIdx.x;
-    starts[own] = own < S.weight_rows ? tile.projection(own).b.address(problem.batch, tile.batch, tile.weight_row(own))
-                                      : problem.a.address(problem.batch, tile.batch, tile.token(own - S.weight_rows));
+  const auto index_of = [](int turn) { return std::int64_t{turn} * gridDim.x + blockIdx.x; };
+  for (int turn = 0; index_of(turn) < job.tiling.strips(job.tiling.listed()); ++turn) {
+    const Tile tile(job.tiling, index_of(turn));
+    if (threadIdx.x < S.weight_rows + S.tokens) describe_row<S>(header, tile);
     __syncthreads();
     if (sums_integers(problem)) {
-      sum_tile<S, int8, int8, true>(job, tile, starts, ring);
+      sum_tile<S, int8, int8, true>(job, tile, header, place);
     } else if (tokens == int8) {
-      sum_tile<S, int8, int8>(job, tile, starts, ring);
+      sum_tile<S, int8, int8>(job, tile, header, place);
     } else if (tokens == e4m3) {
-      if constexpr (S.takes_fp8_tokens()) sum_tile<S, e4m3, e4m3>(job, tile, starts, ring);
+      if constexpr (S.takes_fp8_tokens()) sum_tile<S, e4m3, e4m3>(job, tile, header, place);
     } else {
       with_type_among<bf16, fp16>(tokens, [&](auto a) {
         with_type_among<e4m3, int8, e2m1, int4>(
-            weights, [&](auto b) { sum_tile<S, decltype(a)::value, decltype(b)::value>(job, tile, starts, ring); });
+            weights, [&](auto b) { sum_tile<S, decltype(a)::value, decltype(b)::value>(job, tile, header, place); });
       });
     }
-    finish_and_store(tile, [&](Run& sums, int row, int side, int col) {
-      add_runs(sums, ptx::shared_pointer<std::uint32_t>(ring) + row * S.sums_pitch() + side * tile.width + col,
+    __syncthreads();
+    // Worked out again, which frees its registers for the main loop.
+    ptx::settle_words(turn);
+    const Tile finished(job.tiling, index_of(turn));
+    finish_and_store(finished, [&](Run& sums, int row, int side, int col) {
+      add_runs(sums, ptx::shared_pointer<std::uint32_t>(ring) + row * S.sums_pitch() + side * finished.width + col,
                S.warps_k, S.tokens * S.sums_pitch(), sums_integers(problem));
     });
   }
@@ -82,8 +113,8 @@ __global__ void __launch_bounds__(kPipelinedThreads, kShapes[Index].warps_k > 1 
 }  // namespace
 
 const void* pipelined_function(int shape) {
-  constexpr void (*kFunctions[])(PipelinedJob){pipelined_product<0>, pipelined_product<1>,
-                                               pipelined_product<2>, pipelined_product<3>};
+  constexpr void (*kFunctions[])(PipelinedJob){pipelined_product<0>, pipelined_product<1>, pipelined_product<2>,
+                                               pipelined_product<3>, pipelined_product<4>};
   static_assert(std::size(kFunctions) == std::size(kShapes));
   return reinterpret_cast<const void*>(kFunctions[shape]);
 }

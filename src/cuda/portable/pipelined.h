@@ -5,7 +5,7 @@
 
 namespace gemm8::detail::portable {
 
-constexpr int kPipelinedWarps = 8, kPipelinedThreads = 32 * kPipelinedWarps, kMostStages = 8;
+constexpr int kConsumerWarps = 8, kConsumers = 32 * kConsumerWarps, kLoaders = 64, kMostStages = 8;
 constexpr int kLineBytes = 128;  // of shared memory's banks, within which a row's pieces are swizzled
 
 /// A tile, and how the warps share it.
@@ -27,10 +27,16 @@ struct Shape {
 };
 
 /// Those that do not split K come first: they round alike, and so serve batch invariance.
-constexpr Shape kShapes[]{{128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {64, 32, 2, 2, 2}, {16, 32, 2, 1, 4}};
+constexpr Shape kShapes[]{
+    {128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {48, 32, 2, 2, 2}, {32, 32, 2, 1, 4}, {16, 32, 2, 1, 4}};
 
-/// The start of a block's shared memory: where each of the tile's weight rows starts, and then each token.
-using RowStarts = const char* [256];
+/// The start of a block's shared memory. The ring follows.
+struct alignas(kLineBytes) Header {
+  // Of each of the tile's weight rows, and then each token.
+  const char* starts[kConsumers];
+  const float* scales[kConsumers];  // null if there is only a number
+  std::uint64_t full[kMostStages], empty[kMostStages];
+};
 
 /// Offsets into a stage, which starts with the weights.
 struct StageLayout {

@@ -13,7 +13,7 @@ StageLayout lay_out(const Shape& shape, const Problem& problem, DType tokens) {
   StageLayout layout{};
   layout.runs = problem.has_four_bits() ? std::max(shape.stage_k() >> groups.shift, 1) : 0;
   layout.tokens = shape.weight_rows * shape.weight_pitch(problem.weights[0].b.dtype);
-  layout.scales = layout.tokens + std::min(problem.m, shape.tokens) * shape.stage_k() * size_of(tokens);
+  layout.scales = layout.tokens + shape.tokens * shape.stage_k() * size_of(tokens);
   layout.zeros =
       layout.scales + (problem.scales_vary_along_k() ? 4 * shape.warps_k * (shape.weight_rows + shape.tokens)
                                                      : layout.runs * shape.weight_rows * size_of(groups.scales.dtype));
@@ -66,7 +66,7 @@ class PipelinedKernel final : public Kernel {
     // start.
     const int stage_bytes = lay_out(shape_, problem, tokens).bytes;
     const int alone = stages_within(device.shared_bytes, stage_bytes), paired = alone / 2;
-    const int stages = waves > 1 && shape_.warps_k > 1 && paired >= 3 ? paired : alone;
+    const int stages = waves > 1 && shape_.tokens <= kFewTokens && paired >= 3 ? paired : alone;
     const int needed = ceil_div(problem.k, shape_.stage_k()) + 1;
     if (alone >= 2) found.push_back({{.kernel = name(), .stages = std::min({stages, needed, kMostStages})}, time});
   }
@@ -103,15 +103,15 @@ class PipelinedKernel final : public Kernel {
     const PipelinedJob job{Tiling::of(problem, shape_.tokens, shape_.weight_rows, context),
                            lay_out(shape_, problem, problem.a.dtype), config.stages};
     const int sums_bytes = 4 * shape_.warps_k * shape_.tokens * shape_.sums_pitch();
-    const int bytes = static_cast<int>(sizeof(RowStarts)) + std::max(job.stages * job.layout.bytes, sums_bytes);
-    cuda::launch_kernel(function_, job.tiling.grid(kPipelinedThreads, bytes), &job, context);
+    const int bytes = static_cast<int>(sizeof(Header)) + std::max(job.stages * job.layout.bytes, sums_bytes);
+    cuda::launch_kernel(function_, job.tiling.grid(kConsumers + kLoaders, bytes), &job, context);
   }
 
  private:
   static constexpr int kFewTokens = 16;
 
   static int stages_within(int shared_bytes, int stage_bytes) {
-    return (shared_bytes - static_cast<int>(sizeof(RowStarts))) / stage_bytes;
+    return (shared_bytes - static_cast<int>(sizeof(Header))) / stage_bytes;
   }
 
   /// Before Ada no instruction converts FP8, and every block would spend six on each pair of tokens.

@@ -16,17 +16,14 @@ class WarpSums {
  public:
   static constexpr int kRowTiles = S.weight_rows / S.warps_n / 16, kTokenTiles = S.tokens / S.warps_m / 8;
 
-  __device__ WarpSums(const PipelinedJob& job, const Tile& tile) : layout_(job.layout), problem_(tile.problem) {
-    // Tokens past the edge repeat the last.
+  __device__ WarpSums(const PipelinedJob& job, const Tile& tile)
+      : layout_(job.layout), problem_(tile.problem), scaled_(problem_.scales_vary_along_k()) {
     const int row = first_row() + (kFourBits ? lane() % 16 : lane() / 4);
     weights_ = swizzled(row, kWeightPitch, bytes_in_step(Weights) * step() + (kFourBits ? 0 : quad() * kPieceBytes));
-#pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
-      const int token = min(first_token(j) + (kFourBits ? lane() % 8 : lane() / 4), tile.rows - 1);
-      const int byte = kFourBits ? lane() / 8 * kPieceBytes : quad() * 16 * size_of(Tokens);
-      tokens_[j] =
-          layout_.tokens + swizzled(token, S.stage_k() * size_of(Tokens), bytes_in_step(Tokens) * step() + byte);
-    }
+    // Tokens past the edge are whatever the stage holds, and their sums are never stored.
+    const int token = first_token(0) + (kFourBits ? lane() % 8 : lane() / 4);
+    const int byte = kFourBits ? lane() / 8 * kPieceBytes : quad() * 16 * size_of(Tokens);
+    tokens_ = layout_.tokens + swizzled(token, kTokenPitch, bytes_in_step(Tokens) * step() + byte);
   }
 
   __device__ __forceinline__ void add(SharedAddress stage) {
@@ -49,7 +46,7 @@ class WarpSums {
 
  private:
   static constexpr bool kFourBits = is_four_bit(Weights);
-  static constexpr int kWeightPitch = S.weight_pitch(Weights);
+  static constexpr int kWeightPitch = S.weight_pitch(Weights), kTokenPitch = S.stage_k() * size_of(Tokens);
   static constexpr DType kWide = Tokens == DType::bf16 ? DType::bf16 : DType::fp16;
 
   __device__ static int lane() { return threadIdx.x % 32; }
@@ -68,17 +65,12 @@ class WarpSums {
   /// tensor cores expect, but both operands agree, so the sum is the same.
   __device__ __forceinline__ void add_eight_bits(SharedAddress stage) {
     float weight_scales[kRowTiles][2];
-    float2 token_scales[kTokenTiles];
     const float* scales = ptx::shared_pointer<float>(stage + layout_.scales) + step() * (S.weight_rows + S.tokens);
-    const bool scaled = problem_.scales_vary_along_k();
+    const auto* token_scales = reinterpret_cast<const float2*>(scales + S.weight_rows + first_token(0)) + quad();
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) weight_scales[i / 2][i % 2] = scaled ? scales[own_row(i / 2, i % 2)] : 1;
-#pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j)
-      token_scales[j] = scaled ? *reinterpret_cast<const float2*>(scales + S.weight_rows + first_token(j) + 2 * quad())
-                               : float2{1, 1};
+    for (int i = 0; i < 2 * kRowTiles; ++i) weight_scales[i / 2][i % 2] = scaled_ ? scales[own_row(i / 2, i % 2)] : 1;
 
-#pragma unroll
+#pragma unroll(kTokenTiles > 2 ? 1 : 2)  // or the compiler reads so far ahead that it runs out of registers
     for (int half = 0; half < 2; ++half) {
       constexpr int kProducts = Tokens == DType::int8 ? 2 : 4;
       std::uint32_t weights[kRowTiles][kProducts][4];
@@ -92,7 +84,8 @@ class WarpSums {
 #pragma unroll
       for (int j = 0; j < kTokenTiles; ++j) {
         std::uint32_t tokens[2 * kProducts];
-        read<Tokens>(tokens, stage, tokens_[j], half);
+        read<Tokens>(tokens, stage + 8 * j * kTokenPitch, tokens_, half);
+        const float2 token_scale = scaled_ ? token_scales[4 * j] : float2{1, 1};
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) {
           using Sum = std::conditional_t<Tokens == DType::int8, int, float>;
@@ -111,7 +104,7 @@ class WarpSums {
 #pragma unroll
             for (int part = 0; part < 4; ++part)
               totals_[i][j][part] =
-                  fmaf(sums[part], weight_scales[i][part / 2] * (part % 2 ? token_scales[j].y : token_scales[j].x),
+                  fmaf(sums[part], weight_scales[i][part / 2] * (part % 2 ? token_scale.y : token_scale.x),
                        totals_[i][j][part]);
           }
         }
@@ -142,7 +135,7 @@ class WarpSums {
   __device__ __forceinline__ void add_four_bits(SharedAddress stage) {
     constexpr int kSpans = Weights == DType::e2m1 ? 2 : 1;
     const GroupScales& groups = problem_.groups[0];
-#pragma unroll(kTokenTiles > 4 ? 1 : kGroup / kChunkCodes)
+#pragma unroll(kTokenTiles > 2 ? 1 : 2)
     for (int chunk = 0; chunk < kGroup / kChunkCodes; ++chunk) {
       const auto among_groups = [&](int span, int i, int bottom) {
         return ((step() * kGroup + chunk * kChunkCodes + span * kHalfChunk) >> groups.shift) * S.weight_rows +
@@ -173,7 +166,8 @@ class WarpSums {
 #pragma unroll
       for (int j = 0; j < kTokenTiles; ++j) {
         std::uint32_t tokens[4];
-        ptx::load_matrices(stage + further(tokens_[j], chunk * kChunkCodes * size_of(Tokens)), tokens);
+        ptx::load_matrices(stage + 8 * j * kTokenPitch + further(tokens_, chunk * kChunkCodes * size_of(Tokens)),
+                           tokens);
 #pragma unroll
         for (int i = 0; i < kRowTiles * kSpans; ++i) {
           float sums[4]{};
@@ -206,7 +200,8 @@ class WarpSums {
 
   const StageLayout& layout_;
   const Problem& problem_;
-  int weights_, tokens_[kTokenTiles];  // this lane's places in a stage
+  bool scaled_;
+  int weights_, tokens_;  // this lane's places in a stage
   std::conditional_t<Integers, int, float> totals_[kRowTiles][kTokenTiles][4]{};
 };
 

@@ -14,9 +14,12 @@ struct Tile {
     // Blocks that run together stay within a band of rows, whose tokens L2 can hold.
     constexpr int kBand = 16;
     const int tiles_m = tiling.row_tiles(tiling.listed()), strips = ceil_div(problem.n, tiling.strip_width());
-    const std::int64_t in_entry = std::int64_t{tiles_m} * strips, in_band = std::int64_t{kBand} * strips;
-    const int place = index / in_entry, first = index % in_entry / in_band * kBand;
-    const int height = min(kBand, tiles_m - first), rest = index % in_entry % in_band, down = first + rest % height;
+    // No matrix that fits in memory has 2^32 tiles, and a division of 64 bits takes a hundred instructions.
+    const unsigned in_entry = tiles_m * strips, in_band = kBand * strips;
+    const int place = index < in_entry ? 0 : index / in_entry;
+    const auto own = static_cast<unsigned>(index - std::int64_t{place} * in_entry);
+    const int first = own / in_band * kBand, rest = own % in_band;
+    const int height = min(kBand, tiles_m - first), down = first + rest % height;
     cuda::Listed at = problem.segmented() ? tiling.list[down] : cuda::Listed{place, down * tiling.tokens, problem.m};
     if (problem.cuts_k()) {
       const cuda::Listed groups = tiling.list[place];

@@ -1,4 +1,4 @@
-// Hopper's barriers, clusters and shared-memory instructions. Addresses are 32-bit offsets into shared memory, which
+// Barriers, Hopper's clusters, and shared-memory instructions. Addresses are 32-bit offsets into shared memory, which
 // stay in uniform registers where generic pointers would not.
 #pragma once
 
@@ -48,11 +48,16 @@ __device__ __forceinline__ void arrive_after_copies(SharedAddress barrier) {
 }
 
 __device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
-  asm volatile(
-      "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(
-          barrier),
-      "r"(parity)
-      : "memory");
+#if __CUDA_ARCH__ >= 900
+#define GEMM8_TEST "try_wait"  // which sleeps between its tests
+#else
+#define GEMM8_TEST "test_wait"
+#endif
+  asm volatile("{.reg .pred done; AGAIN: mbarrier." GEMM8_TEST
+               ".parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+#undef GEMM8_TEST
 }
 
 /// Whether `wait` would return at once. The whole warp calls it, and gets one answer.
@@ -86,6 +91,17 @@ __device__ __forceinline__ void copy_word_async(SharedAddress to, const void* fr
 /// Uses a value, so that its load is not dropped. `unused` is a word that nothing reads.
 __device__ __forceinline__ void keep(int value, SharedAddress unused) {
   asm volatile("{.reg .pred p; setp.eq.s32 p, %0, 0x7A5C3E19; @p st.shared.b32 [%1], %0;}" ::"r"(value), "r"(unused));
+}
+
+/// Makes the assembler work out these words here. Left alone, it moves that work behind the next wait, and nothing
+/// overlaps it. They go to a store that never happens, since `positive` is.
+template <int Count>
+__device__ __forceinline__ void need_now(const std::uint32_t (&words)[Count], int positive) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 4)
+    asm volatile("{.reg .pred p; setp.lt.s32 p, %4, 0; @p st.shared.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(words[i]),
+                 "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]), "r"(positive)
+                 : "memory");
 }
 
 /// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.

@@ -1,7 +1,8 @@
-// Copies between layouts: two kernels near copy speed for the usual reasons to repack, and one for everything else.
+// Copies between layouts: three kernels near copy speed for the usual reasons to repack, and one for everything else.
 #include "core/packet.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/runtime.h"
+#include "cuda/widen.cuh"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {
@@ -118,6 +119,36 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Jo
   });
 }
 
+/// Contiguous rows of 8 bits into 16. A warp takes 256 elements of each of eight rows.
+constexpr int kWidenRows = 64, kWidenColumns = 256;
+__global__ void __launch_bounds__(kThreads) widen(const __grid_constant__ Job job) {
+  constexpr int kRows = kWidenRows / (kThreads / 32), kRun = kWidenColumns / 32;
+  const Copy& copy = job.copy;
+  job.patches.for_each([&](int batch, int first_row, int first_col) {
+    const int down = threadIdx.x / 32 * kRows, across = threadIdx.x % 32 * kRun;
+    const int rows = copy.m - first_row - down, count = copy.k - first_col - across;
+    const char* from =
+        copy.from.address(copy.batch, batch, first_row, first_col) + down * copy.from.row_stride + across;
+    char* to = copy.to.address(copy.batch, batch, first_row, first_col) + 2 * (down * copy.to.row_stride + across);
+    Packet<DType::int8, kRun> runs[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) runs[i] = runs->load(from + i * copy.from.row_stride, 1, i < rows ? count : 0);
+    with_8_bit_type(copy.from.dtype, [&](auto narrow) {
+      with_type_among<DType::bf16, DType::fp16>(copy.to.dtype, [&](auto wide) {
+        constexpr DType kNarrow = decltype(narrow)::value, kWide = decltype(wide)::value;
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          const uint2 low = widen_word<kNarrow, kWide>(runs[i].words[0]),
+                      high = widen_word<kNarrow, kWide>(runs[i].words[1]);
+          // A repack's rows are aligned and padded.
+          if (i < rows && count > 0)
+            *reinterpret_cast<uint4*>(to + 2 * i * copy.to.row_stride) = {low.x, low.y, high.x, high.y};
+        }
+      });
+    });
+  });
+}
+
 constexpr int kGatherRows = 16, kGatherRun = 8;
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Job job) {
   const Copy& copy = job.copy;
@@ -170,6 +201,8 @@ void launch(std::span<const Copy> copies, const Context& context) {
             : size == 2 ? transpose<DType::bf16>
                         : transpose<DType::fp32>,
             128 / size, 128 / size);
+    } else if (copy.repacks && size == 1 && size_of(copy.to.dtype) == 2 && copy.from.col_stride == 1) {
+      start(widen, kWidenRows, kWidenColumns);
     } else {
       start(gather, kGatherRows, kGroup);
     }
