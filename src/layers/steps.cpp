@@ -265,8 +265,8 @@ Chain chain_of(const Moe& layer, void* workspace) {
 
   Chain chain(layer.x.device, workspace, 6);
   const Builder steps(chain, layer, false);
-  if (const auto& grid = input.scale.grid; grid && element_count(grid->shape) != 1 && grid->shape[0] != 1 &&
-                                           grid->shape[0] != tokens[0])
+  if (const auto& grid = input.scale.grid;
+      grid && element_count(grid->shape) != 1 && grid->shape[0] != 1 && grid->shape[0] != tokens[0])
     refuse("the scale of x has shape ", grid->shape, ", but x is ", tokens,
            ". Tokens go to different experts, so use a scale for the tensor, for each row or for each group.");
   steps.quantize(input, up);

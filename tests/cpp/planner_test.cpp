@@ -192,8 +192,9 @@ TEST(OtherGpus, GetNoPlanThatPassesTheirLimits) {
         ASSERT_THAT(std::string(name), testing::MatchesRegex("(pipelined|via_cublaslt|direct|portable).*"));
         ASSERT_NO_THROW(legal_kernel(candidate.config, problem, *gpu)) << gpu->name << ": " << name;
         ASSERT_FALSE(name == "via_cublaslt" && is_fp8(problem.a.dtype) && !gpu->has_fp8());
-        int tokens = 0, rows = 0;
-        if (!std::sscanf(std::string(name).c_str(), "pipelined_%dx%d", &tokens, &rows)) continue;
+        if (!name.starts_with("pipelined_")) continue;
+        const int tokens = std::stoi(std::string(name.substr(name.find('_') + 1))),
+                  rows = std::stoi(std::string(name.substr(name.find('x') + 1)));
         // A stage holds at least a step of both operands.
         const int step = 128 * (rows + std::min(tokens, problem.m) * size_of(problem.a.dtype));
         ASSERT_LE(candidate.config.stages * step, gpu->shared_bytes) << gpu->name << ": " << name;

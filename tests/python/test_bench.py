@@ -3,8 +3,8 @@
 import argparse
 import csv
 import dataclasses
-import itertools
 import importlib.util
+import itertools
 import json
 import math
 import types

@@ -210,10 +210,15 @@ def test_gpt_oss(device, tmp_path):
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             experts, k, n = tensors.pop(name).shape
             codes, scales, real = floats(experts * n, k, 32)
-            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = codes.view(experts, n, -1, 16), scales.view(experts, n, -1) + 3
+            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = (
+                codes.view(experts, n, -1, 16),
+                scales.view(experts, n, -1) + 3,
+            )
             parameter.data = 8 * real.view(experts, n, k).mT  # large enough to meet the clamps
     config = wide.config.to_dict() | {"architectures": ["GptOssForCausalLM"], "dtype": "bfloat16"}
-    model = load(Checkpoint(config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors).write(tmp_path), device)
+    model = load(
+        Checkpoint(config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors).write(tmp_path), device
+    )
     wide.config._experts_implementation = "eager"
     assert tiny.distance(tiny.logits(model).cpu(), tiny.logits(wide)) < 0.03
     assert "moe_with_biases_4bit" in tiny.calls(model)
@@ -252,7 +257,9 @@ def test_offloading(tmp_path, place):
 def test_old_gptq_exports_keep_their_settings_in_a_file_of_their_own(tmp_path):
     checkpoint, _ = publish(tiny.make(num_hidden_layers=1), tmp_path, *FORMATS["gptq with zeros"])
     wanted, settings = load(checkpoint.write(tmp_path)), checkpoint.config.pop("quantization_config")
-    (tmp_path / "quantize_config.json").write_text(json.dumps({key: settings[key] for key in ("bits", "group_size", "sym")}))
+    (tmp_path / "quantize_config.json").write_text(
+        json.dumps({key: settings[key] for key in ("bits", "group_size", "sym")})
+    )
     tiny.assert_same_state(load(checkpoint.write(tmp_path)), wanted)
 
 

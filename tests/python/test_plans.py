@@ -4,15 +4,13 @@ import math
 import re
 
 import pytest
-import torch
 
 import gemm8
 from gemm8._ops import planner
 from support.formats import BF16, E4M3, FP16, INT8, ceil_div, name_of
 from support.products import Case
-from support.walk import is_hopper
 from support.tensors import ALIGNED, LAYOUTS
-from support.walk import SCALING_PAIRS
+from support.walk import SCALING_PAIRS, is_hopper
 
 fast_types = pytest.mark.parametrize("types", [(E4M3, E4M3), (INT8, INT8), (BF16, INT8), (FP16, FP16)], ids=name_of)
 
@@ -40,7 +38,8 @@ def kernel_of(plan, device):
 def test_explain_names_a_kernel_of_the_table(device, kernel_prefix, m):
     kernel = kernel_of(explain(Case(m, 4096, 4096), device), device)
     assert kernel.startswith(
-        kernel_prefix or (("wide", "turned", "skinny", "direct", "pipelined", "via") if device.type == "cuda" else "cpu_")
+        kernel_prefix
+        or (("wide", "turned", "skinny", "direct", "pipelined", "via") if device.type == "cuda" else "cpu_")
     )
 
 

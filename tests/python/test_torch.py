@@ -109,13 +109,14 @@ def test_a_negated_view_as_out(device):
 def test_no_graph_is_cut_silently(device, name):
     call = calls.make(name, device)
     is_layer = call.function in (gemm8.linear, gemm8.mlp, gemm8.moe)
+    public = {"routed_mm": "grouped_mm", "segment_sums": "scaled_mm"}.get(name, call.function.__name__)
     for path, tensor in zip(call.names, call.tensors, strict=True):
         if tensor.is_floating_point():
             tensor.requires_grad_()
             if is_layer and any(word in path for word in ("['x']", "bias", "residual", "norm", "expert_weights")):
                 assert torch.autograd.grad(call.run()[0].sum(), tensor)[0].any(), path
             else:
-                assert_refused(call.run, call.function.__name__, "gradient")
+                assert_refused(call.run, public, "gradient")
             tensor.requires_grad_(False)
 
 

@@ -275,7 +275,7 @@ SUITES: dict[str, Sequence[Table | DrawnTable]] = {
         *(
             Table(
                 "a Qwen3-30B-A3B layer, over its two grouped products",
-                [MoeCase(tokens, scaling, **_QWEN3_30B_A3B) for tokens in (256, 4096)],
+                [MoeCase(tokens, scaling, peer="bare", **_QWEN3_30B_A3B) for tokens in (256, 4096)],
                 overhead=True,
             )
             for scaling in _EXPERT_SCALINGS

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gemm8._checkpoints.packed import FLOAT_SCALES, Codes, Members, Packed, Tensors, named, nibbles
@@ -39,4 +40,4 @@ def _read(members: Members, kind: FourBits) -> Callable[[Any], Codes]:
 
 def _by_output(words: Tensor) -> Tensor:
     """A word holds outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
-    return nibbles(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3).mT
+    return torch.unflatten(nibbles(words), -1, (-1, 2, 4)).mT.flatten(-3).mT

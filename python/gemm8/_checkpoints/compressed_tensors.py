@@ -8,7 +8,16 @@ from typing import Any
 import torch
 
 from gemm8._checkpoints.compressed_packing import read_floats, read_integers
-from gemm8._checkpoints.recipe import FourBits, Kinds, Reader, Recipe, Settings, UnsupportedError, expect, integer_recipe
+from gemm8._checkpoints.recipe import (
+    FourBits,
+    Kinds,
+    Reader,
+    Recipe,
+    Settings,
+    UnsupportedError,
+    expect,
+    integer_recipe,
+)
 from gemm8._error import Error
 from gemm8._modules.scheme import GROUP
 from gemm8._ops.quantize import Scaling
@@ -50,8 +59,8 @@ def _recipe(group: Settings, layout: str | None) -> Recipe:
     if expect(weights, "num_bits", 8, 4, None) == 4:
         expect({"format": group.get("format") or layout}, "format", *_FOUR_BIT_LAYOUTS)
         # There are no 4-bit products, so such inputs stay in 16 bits. 8-bit ones of either type become FP8.
-        wide = not inputs or inputs.get("num_bits") == 4
-        return dataclasses.replace(_four_bits(weights), inputs=None if wide else _inputs(inputs, with_groups=False))
+        rounding = _inputs(inputs, with_groups=False) if inputs and inputs.get("num_bits") != 4 else None
+        return dataclasses.replace(_four_bits(weights), inputs=rounding)
     if (group.get("format") or layout) == "pack-quantized":
         raise UnsupportedError("format is 'pack-quantized' with 8 bits, but gemm8 reads it only with 4.")
     scaling = _strategy(weights, {"tensor": "tensor", "channel": "row", "group": "group", "block": "block"})

@@ -103,7 +103,8 @@ class PackedMatrix:
             codes = codes[..., order]
         if size is not None and size > _LONGEST_GROUP:
             count, repeats = group_count(codes.shape[-1], _LONGEST_GROUP), size // _LONGEST_GROUP
-            scale, zeros = (x if x is None else x.repeat_interleave(repeats, -1)[..., :count] for x in (scale, zeros))
+            longer = torch.arange(count, device=scale.device) // repeats
+            scale, zeros = scale[..., longer], None if zeros is None else zeros[..., longer]
             size = _LONGEST_GROUP
         return Quantized4.from_codes(codes, scale, FOUR_BIT_DTYPES[name], size, zeros=zeros, factor=factor), order
 

@@ -25,7 +25,6 @@ class Gemm8Config(Options):
     _files: ClassVar[Any] = ()  # if transformers is given their tensors, and not their folder
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self._check(self._function)
         if importlib.util.find_spec("transformers") is None:
             raise Error(f"gemm8.{self._function}: transformers is not installed. Install gemm8[transformers].")
@@ -35,9 +34,9 @@ class Gemm8Config(Options):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold, for transformers to print."""
-        names = ("quant_method", "scaling", "group_size", "input_scaling", "head", "fuse")
+        names = ("quant_method", "group_size", "input_scaling", "head", "fuse")
         plain = {name: getattr(self, name) for name in names}
-        return {**plain, "weight_dtype": str(self.weight_dtype).removeprefix("torch.")}
+        return {**plain, "scaling": self._weight_scaling, "weight_dtype": str(self.weight_dtype).removeprefix("torch.")}
 
     def __deepcopy__(self, memo: object) -> "Gemm8Config":
         """transformers copies its arguments, but samples may be a generator, and a report goes to the caller's own."""

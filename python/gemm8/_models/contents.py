@@ -120,7 +120,9 @@ class Contents:
             self._shapes(target, first)
             expected, form = self._naming.state[target].shape, form_of(self._layer(target))
             if not Numbering.has_whole_rows(numbers) or (form is not None and form.transposed):
-                raise first.refusal("is quantised, but transformers reorders it in a way that its scales cannot follow.")
+                raise first.refusal(
+                    "is quantised, but transformers reorders it in a way that its scales cannot follow."
+                )
             for tensor in tensors:
                 if (shape := (*numbers.shape[:-1], tensor.shape[-1])) != expected:
                     raise tensor.refusal(f"makes {target} {list(shape)}, but config.json makes it {list(expected)}.")
@@ -151,7 +153,9 @@ class Contents:
         """Of the parts of the layer that has this parameter, if it can hold the tensor."""
         layer = self._layer(target) if target in self._naming.state else None
         if layer is None or not is_layer(layer) or target.rpartition(".")[2] not in parameters_of(layer):
-            raise tensor.refusal(f"has type {tensor.dtype}. Only linear layers and experts may be FP8, int8 or of 4 bits.")
+            raise tensor.refusal(
+                f"has type {tensor.dtype}. Only linear layers and experts may be FP8, int8 or of 4 bits."
+            )
         if reason := objection(layer, ("meta",)):
             raise tensor.refusal(f"is quantised, but cannot be loaded into {target}: {reason}.")
         form = form_of(layer)

@@ -48,7 +48,9 @@ class _Weight:
         return order if order is None or order.dim() == 1 else order[int(piece.rows[0]) // self.data.shape[-2]]
 
     def _fetch(self, name: str) -> Tensor | None:
-        return None if self.frozen is None or self.frozen._buffers.get(name) is None else offload.fetch(self.frozen, name)
+        return (
+            None if self.frozen is None or self.frozen._buffers.get(name) is None else offload.fetch(self.frozen, name)
+        )
 
     @property
     def key(self) -> str:
@@ -118,7 +120,11 @@ def _is_like_gpt_oss(weight: _Weight, forms: Mapping[str, Form]) -> bool:
 
 
 def _as_gpt_oss(
-    model: Any, renamings: Sequence[Any], weights: Sequence[_Weight], forms: Mapping[str, Form], state: dict[str, Tensor]
+    model: Any,
+    renamings: Sequence[Any],
+    weights: Sequence[_Weight],
+    forms: Mapping[str, Form],
+    state: dict[str, Tensor],
 ) -> tuple[dict[str, Tensor], Settings]:
     """Servers read such experts only stacked, as that model's own checkpoints have them."""
     halves: dict[str, list[Quantized4]] = defaultdict(list)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ Samples = Iterable[Any] | Callable[[Any], object]
 
 @dataclass(frozen=True)
 class Options:
-    scaling: Scaling = cast(Scaling, None)  # By default it follows from `weight_dtype`.
+    scaling: Scaling | None = None
     _: KW_ONLY
     weight_dtype: torch.dtype = torch.float8_e4m3fn
     input_scaling: InputScaling = "auto"
@@ -32,12 +32,14 @@ class Options:
     report: Callable[[Report], object] | None = None
     group_size: int | None = None
 
-    def __post_init__(self) -> None:
-        if self.scaling is None:
-            vars(self)["scaling"] = "group" if scheme.has_four_bits(self.weight_dtype) else "row"
+    @property
+    def _weight_scaling(self) -> Scaling:
+        if self.scaling is not None:
+            return self.scaling
+        return "group" if scheme.has_four_bits(self.weight_dtype) else "row"
 
     def _check(self, function: str) -> None:
-        scheme.check_options(function, self.scaling, self.weight_dtype, self.input_scaling, self.group_size)
+        scheme.check_options(function, self._weight_scaling, self.weight_dtype, self.input_scaling, self.group_size)
         if self.report is not None and not callable(self.report):
             raise Error(f"gemm8.{function}: report is {self.report!r}. Use a function that takes the report, or None.")
         if not (isinstance(self.margin, (int, float)) and 0 < self.margin < math.inf):

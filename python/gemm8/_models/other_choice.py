@@ -91,4 +91,4 @@ def follow_states(model: Module, options: Options) -> None:
     if not any(
         isinstance(getattr(each, "hook", None), FollowState) for each in model._load_state_dict_pre_hooks.values()
     ):
-        model.register_load_state_dict_pre_hook(FollowState(options.scaling, options.input_scaling))
+        model.register_load_state_dict_pre_hook(FollowState(options._weight_scaling, options.input_scaling))

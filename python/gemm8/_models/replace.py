@@ -33,22 +33,24 @@ def quantize_parameter(layer: Any, name: str, value: Tensor, options: Options, d
             if scheme.has_four_bits(options.weight_dtype):
                 return _in_four_bits(matrix if matrix.is_meta else aligned(matrix.detach().to(device)), options)
             if matrix.is_meta:
-                scale = matrix.new_empty(scheme.scale_shape(matrix.shape, options.scaling), dtype=torch.float32)
+                scale = matrix.new_empty(scheme.scale_shape(matrix.shape, options._weight_scaling), dtype=torch.float32)
                 return Quantized(matrix.new_empty(matrix.shape, dtype=options.weight_dtype), scale)
-            return quantize(aligned(matrix.detach().to(device)), options.scaling, options.weight_dtype)
+            return quantize(aligned(matrix.detach().to(device)), options._weight_scaling, options.weight_dtype)
 
     form = form_of(layer)
     if form is None:
         weights = {name: quantized(value.mT if linears.is_conv1d(layer) else value)}
     else:
         stacks = form.weights(name, value.detach())
-        weights = {part: stacked(map(quantized, each), len(each), options.scaling) for part, each in stacks.items()}
+        weights = {
+            part: stacked(map(quantized, each), len(each), options._weight_scaling) for part, each in stacks.items()
+        }
     inputs = scheme.Inputs(options.input_scaling)
-    return {part: scheme.FrozenWeight(weight, options.scaling, inputs) for part, weight in weights.items()}
+    return {part: scheme.FrozenWeight(weight, options._weight_scaling, inputs) for part, weight in weights.items()}
 
 
 def _in_four_bits(matrix: Tensor, options: Options) -> Quantized:
-    scaling, dtype, size = options.scaling, options.weight_dtype, options.group_size
+    scaling, dtype, size = options._weight_scaling, options.weight_dtype, options.group_size
     if matrix.is_meta:
         name, size = FOUR_BIT_FORMATS[dtype], checked_group_size("convert", scaling, dtype, size)
         return four_bit_weight(empty_4bit(matrix, name, size), name, size, matrix.shape[-1])

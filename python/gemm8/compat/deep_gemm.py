@@ -75,6 +75,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
     check_sizes(a=a[0], b=b[0])
     rows, groups = a[0].shape[0], b[0].shape[0]
     check_shape("grouped_layout", grouped_layout, (groups if use_psum_layout else rows,))
+    if grouped_layout.dtype not in (torch.int32, torch.int64):
+        raise Error(f"grouped_layout has dtype {grouped_layout.dtype}. Use torch.int32.")
     if use_psum_layout:
         padded_ends = (grouped_layout + (_ALIGNMENT - 1)).bitwise_and(-_ALIGNMENT).clamp(max=rows)
         offsets = torch.stack([grouped_layout, padded_ends], 1).flatten()

@@ -29,7 +29,8 @@ class Call:
 
     def results(self, arguments):
         """Everything that the call returns or writes."""
-        return tree_leaves(self.function(**arguments)) + [arguments[name] for name in self.written]
+        returned = [leaf for leaf in tree_leaves(self.function(**arguments)) if leaf is not None]
+        return returned + [arguments[name] for name in self.written]
 
     def run(self):
         return self.results(self.arguments)
@@ -110,7 +111,11 @@ def make(name, device, m=5):
             out=x(N),
         ),
         "segment_sums": lambda: Call(
-            segment_sums, a=weight(m, 384, device), b=weight(N, 384, device).mT, k_offsets=ends(128, 384), out_dtype=FP32
+            segment_sums,
+            a=weight(m, 384, device),
+            b=weight(N, 384, device).mT,
+            k_offsets=ends(128, 384),
+            out_dtype=FP32,
         ),
         "quantize_4bit": lambda: Call(gemm8.quantize, x=x(), scaling="group", dtype=torch.uint4),
         "linear_4bit": lambda: Call(gemm8.linear, x=x(), weight=four_bits(N, K), bias=vector(N), residual=x(N)),
