@@ -52,11 +52,10 @@ struct FourBitLoops {
 
   /// One nibble of each word, less the zero point. A mask leaves it in the mantissa of a power of two under which its
   /// lowest bit is worth 1, and taking that power away again is exact.
-  GEMM8_INLINE static Vector integers(Words words, int nibble, Vector zeros) {
+  GEMM8_INLINE static Vector integers(const Words (&halves)[2], int nibble, Vector zeros) {
     const int place = nibble % 4 * 4;
     const std::uint32_t power = (150U - place) << 23;
-    const Words half = (nibble < 4 ? words : words >> 16) | 0xFFFF0000;
-    return Vector(half & (power | 15U << place)) - (zeros + bits_as<float>(power));
+    return Vector(halves[nibble / 4] & (power | 15U << place)) - (zeros + bits_as<float>(power));
   }
 
   GEMM8_INLINE static Vector floats(Words words, int nibble) {
@@ -80,12 +79,15 @@ struct FourBitLoops {
   GEMM8_INLINE static void for_each_vector(const CodedRow& row, std::ptrdiff_t first, Use&& use) {
     Words words;
     memcpy(&words, static_cast<const char*>(row.codes) + first / 2, sizeof words);
+    // If the compiler knew these bits, it would set them after each of the eight masks, instead of twice before.
+    static const volatile Words kOnesAbove = Words{} | 0xFFFF0000;
+    const Words above = kOnesAbove, halves[]{words | above, words >> 16 | above};
     Vector zeros = in_every_lane(kSymmetricZero);
     if constexpr (Type == DType::uint4) zeros = spread<Shift>(row.zeros + (first >> Shift) * kScaledRows);
 #pragma GCC unroll 8
     for (int nibble = 0; nibble < 8; ++nibble)
       use(first + std::ptrdiff_t{nibble} * kLanes, nibble % 4 / 2,
-          Type == DType::e2m1 ? floats(words, nibble) : integers(words, nibble, zeros));
+          Type == DType::e2m1 ? floats(words, nibble) : integers(halves, nibble, zeros));
   }
 
   /// For one half of each of a span's chunks.

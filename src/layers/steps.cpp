@@ -270,8 +270,13 @@ Chain chain_of(const Moe& layer, void* workspace) {
     refuse("the scale of x has shape ", grid->shape, ", but x is ", tokens,
            ". Tokens go to different experts, so use a scale for the tensor, for each row or for each group.");
   steps.quantize(input, up);
-  const SortByExpert sort = std::getenv("S_COPY") ? steps.sort(input, layer.expert_ids, up.weight().shape[0])
-                                                  : steps.rank(layer.expert_ids, up.weight().shape[0]);  // KNOB
+  // Each column of tiles gathers its rows anew, without TMA. That is free while the weights' bytes bound the product,
+  // but with many rows for each expert and many columns, one sorted copy costs less.
+  constexpr std::int64_t kManyRows = 192, kManyColumns = 512;
+  const std::int64_t experts = up.weight().shape[0];
+  const bool copies = element_count(choices) / kManyRows > experts && down.weight().shape[2] >= kManyColumns;
+  const SortByExpert sort =
+      copies ? steps.sort(input, layer.expert_ids, experts) : steps.rank(layer.expert_ids, experts);
   const Input hidden = steps.hidden_layer(layer, input, up, down, &sort);
   Matmul product = down.times(hidden);
   product.offsets = sort.offsets;

@@ -149,7 +149,7 @@ class Route final : public Kernel {
   }
 
   double estimate_microseconds(const Problem& problem, const DeviceInfo& device) const {
-    constexpr double kLaunch = 3, kReadingCost = 1.15, kWrittenAndReadCost = 5;  // L2 holds much of the sums
+    constexpr double kLaunch = 3, kReadingCost = 1.2, kWrittenAndReadCost = 5;  // L2 holds much of the sums
     const portable::Rates rates = portable::rates_of(device);
     const double outputs = 1.0 * problem.batch.count * problem.m * problem.n * problem.projections();
     const double weights = portable::weight_bytes(problem);
@@ -157,7 +157,7 @@ class Route final : public Kernel {
     const double rate =
         device.multiprocessors *
         (operands_ == Operands::fp32 ? rates.fp32_products : rates.products * rates.library_speedup * (narrow ? 2 : 1));
-    const double copies = widened ? kLaunch + 4 * weights / rates.memory_bytes : 0;
+    const double copies = widened ? kLaunch + 3.3 * weights / rates.memory_bytes : 0;
     const double pass = skips_pass(problem, device) ? 0 : kLaunch + kWrittenAndReadCost * outputs / rates.memory_bytes;
     return kLaunch * problem.projections() + copies + pass +
            std::max(kReadingCost * weights / rates.memory_bytes, outputs * problem.k / rate);

@@ -292,7 +292,7 @@ class MainLoop {
   template <class Weights>
   __device__ __forceinline__ void widen_and_multiply(Accumulators& total, int left) {
     constexpr int kPieces = kVariant.step_k() / Weights::kPiece, kInSpan = Weights::kSpan / Weights::kPiece;
-    constexpr int kAll = kParts * kPieces, kBuffers = kChained || kPieces < 4 ? 2 : GEMM8_BUFFERS;
+    constexpr int kAll = kParts * kPieces, kBuffers = 2;
     const Weights weights(block_);
     std::uint32_t pieces[kBuffers][Weights::kPiece * size_of(kColumnType) / 8];
     Stage next = next_stage();

@@ -9,11 +9,6 @@
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/widen.cuh"
 
-#ifndef GEMM8_PIECE
-#define GEMM8_PIECE 32
-#define GEMM8_BUFFERS 2
-#endif
-
 namespace gemm8::detail::hopper {
 
 /// The first of the two rows that this thread holds of a wgmma's operand and of its result. The other is eight on.
@@ -29,7 +24,8 @@ class EightBitWeights {
   static constexpr Variant kVariant = V::variant();
 
  public:
-  static constexpr int kPiece = GEMM8_PIECE, kSpan = 128, kPairs = kPiece / 4;
+  /// With longer pieces, a chained loop would wait for the next stage before it has freed the last.
+  static constexpr int kPiece = 32, kSpan = 128, kPairs = kPiece / 4;
   struct Stored {
     std::uint32_t pairs[kPairs];
   };
@@ -71,9 +67,12 @@ class FourBitWeights {
   /// promotion of its own. fp16 lacks the range for e8m0.
   static constexpr bool kFolds = Kind == Codes::nvfp4 || (Kind == Codes::mxfp4 && kTokens == DType::bf16);
   static constexpr int kRun = kVariant.step_k() / runs_in_step(Kind);  // elements that share a scale in a stage
+  /// Longer pieces wait for the tensor cores less often, but the sums of many tokens leave no registers for them.
+  static constexpr int kLongestPiece = kVariant.turned() && kVariant.tile_m >= 128 && kTokens != DType::e4m3 ? 32 : 64;
 
  public:
-  static constexpr int kSpan = kFolds ? kVariant.step_k() : kRun, kPiece = kSpan < GEMM8_PIECE ? kSpan : GEMM8_PIECE;
+  static constexpr int kSpan = kFolds ? kVariant.step_k() : kRun,
+                       kPiece = kSpan < kLongestPiece ? kSpan : kLongestPiece;
   static constexpr int kChunks = kPiece / kChunkCodes, kTerms = kFolds ? kPiece / kRun : 1;
   struct Stored {
     std::uint32_t words[4 * kChunks];

@@ -297,7 +297,9 @@ class DirectKernel final : public Kernel {
     constexpr double kWorthwhile = 20;  // beyond this, and with many tokens, tiles that share their operands are faster
     const dim3 grid = tiles_of(problem);
     const double tiles = 1.0 * grid.x * grid.y * grid.z, row_bytes = 1.0 * problem.k * size_of(problem.a.dtype);
-    const double weights = row_bytes * problem.n * problem.batch.count,
+    // Each further row of tiles finds most of the weights in L2, but not all.
+    const double reads = device.is_hopper() ? 1 : 0.85 + 0.15 * ceil_div(problem.m, kTile);
+    const double weights = reads * row_bytes * problem.n * problem.batch.count,
                  from_l2 = tiles * row_bytes * (kTile + std::min(problem.m, kTile));
     const double time = kStart + kLaterTurn * std::floor((row_bytes - 1) / (kRounds * kRoundBytes)) +
                         kPerTile * tiles / device.multiprocessors +

@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kConsumers + kLoaders, kShapes[Index].tokens <
 
 const void* pipelined_function(int shape) {
   constexpr void (*kFunctions[])(PipelinedJob){pipelined_product<0>, pipelined_product<1>, pipelined_product<2>,
-                                               pipelined_product<3>, pipelined_product<4>};
+                                               pipelined_product<3>};
   static_assert(std::size(kFunctions) == std::size(kShapes));
   return reinterpret_cast<const void*>(kFunctions[shape]);
 }

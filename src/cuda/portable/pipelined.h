@@ -27,8 +27,7 @@ struct Shape {
 };
 
 /// Those that do not split K come first: they round alike, and so serve batch invariance.
-constexpr Shape kShapes[]{
-    {128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {48, 32, 2, 2, 2}, {32, 32, 2, 1, 4}, {16, 32, 2, 1, 4}};
+constexpr Shape kShapes[]{{128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {48, 32, 2, 2, 2}, {16, 32, 2, 1, 4}};
 
 /// The start of a block's shared memory. The ring follows.
 struct alignas(kLineBytes) Header {

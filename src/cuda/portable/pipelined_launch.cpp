@@ -43,7 +43,8 @@ class PipelinedKernel final : public Kernel {
   }
 
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 2, kPerTile = 0.5, kCopyStart = 2.5, kL2BytesPerUs = 35e3;  // the last for one block
+    constexpr double kStart = 4.5, kPerTile = 0.5, kCopyStart = 2.5, kReadingCost = 1.3;
+    constexpr double kL2BytesPerUs = 35e3;  // for one block
     const Rates rates = rates_of(device);
     const DType tokens = tokens_read(problem, device);
     const double entries = problem.segmented() ? std::min(problem.batch.count, problem.m) : problem.batch.count;
@@ -60,7 +61,8 @@ class PipelinedKernel final : public Kernel {
     const double copy = tokens == problem.a.dtype ? 0 : kCopyStart + 3.0 * problem.m * problem.k / rates.memory_bytes;
     // Where memory bounds several shapes, the one with the least other work wins.
     const double time =
-        kStart + copy + std::max(waves * tile, weight_bytes(problem) / rates.memory_bytes + 0.2 * waves * tile);
+        kStart + copy +
+        std::max(waves * tile, kReadingCost * weight_bytes(problem) / rates.memory_bytes + 0.2 * waves * tile);
 
     // A deep ring serves a block that is alone on its multiprocessor. With more tiles, two blocks hide each other's
     // start.

@@ -1,6 +1,5 @@
 // Which mixtures `stream_experts` takes, how it shares them out, and its two launches.
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/hopper/geometry.h"
 #include "cuda/runtime.h"
@@ -13,12 +12,8 @@ namespace {
 
 using namespace stream;
 
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // KNOB
-
-constexpr int kMostSums = 256;  // rows of a tile's sums in a block: 16 KB
+constexpr int kReleaseLead = 4;  // steps before its end at which a block lets the next kernel start
+constexpr int kMostSums = 256;   // rows of a tile's sums in a block: 16 KB
 
 /// One of the two launches.
 struct Product {
@@ -70,11 +65,11 @@ struct Product {
     return job;
   }
 
-  /// One block on each multiprocessor leaves room for the next kernel's. With many choices it takes two to share
-  /// evenly.
+  /// For one token, a block on each multiprocessor leaves room for the next kernel's. With more to read, it pays more
+  /// that a second block loads while the first quantises or finishes. Many choices also take two to share evenly.
   void share_out(ExpertsJob& job, const DeviceInfo& device) const {
     const int sharers = mixture.sorting->m * mixture.sorting->top_k / choices;
-    int room = device.multiprocessors * knob(mixes ? "S_DB" : "S_UB", 1);
+    int room = device.multiprocessors * (mixture.sorting->m > 1 ? 2 : 1);
     if (8 * (room / sharers * sharers) < 7 * room) room *= 2;
     job.tiles_in_block = std::min(ceil_div(job.tiles, std::max(room / sharers, 1)), kMostSums / choices);
     const int tasks = job.tiles_in_block * choices;
@@ -92,7 +87,7 @@ struct Product {
     job.n = problem.n, job.k = problem.k, job.steps = steps;
     job.tile_columns = kTileRows / problem.projections(), job.tiles = ceil_div(problem.n, job.tile_columns);
     share_out(job, device);
-    job.release_lead = knob(mixes ? "S_DL" : "S_UL", 4);
+    job.release_lead = kReleaseLead;
     job.tokens = tokens();
     job.run_bytes = run_bytes;
     job.token_scales = static_cast<int>(sizeof(ExpertsHeader) + token_bytes());
@@ -150,7 +145,7 @@ bool can_stream(const Mixture& mixture, const DeviceInfo& device) {
 
 bool gains_by_streaming(const Mixture& mixture) {
   const Sorting& sorting = *mixture.sorting;
-  return knob("S_FEW", sorting.m == 1 || 2 * sorting.m * sorting.top_k <= sorting.experts);
+  return sorting.m == 1 || 2 * sorting.m * sorting.top_k <= sorting.experts;
 }
 
 std::size_t scratch_bytes(const Mixture& mixture) {

@@ -6,5 +6,4 @@ void gemm8::detail::hopper::add_four_bits_bf16(Entries& entries) {
   add_skinny<bf16, int4, Sum::promoted, 64, 16, 32, 64>(entries);
   add_skinny<bf16, int4, Sum::promoted, 128, 64, 128>(entries);
   add_turned<bf16, int4, Sum::promoted, 128, 64, 96, 128, 160>(entries);
-  add_turned<bf16, int4, Sum::promoted, 256, 96>(entries);
 }

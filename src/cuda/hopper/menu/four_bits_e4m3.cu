@@ -6,5 +6,4 @@ void gemm8::detail::hopper::add_four_bits_e4m3(Entries& entries) {
   add_skinny<e4m3, int4, Sum::promoted, 64, 16>(entries);
   add_skinny<e4m3, int4, Sum::promoted, 128, 64, 128>(entries);
   add_turned<e4m3, int4, Sum::promoted, 128, 128, 160>(entries);
-  add_turned<e4m3, int4, Sum::promoted, 256, 96>(entries);
 }

@@ -6,7 +6,6 @@ namespace gemm8::detail::hopper {
 template <DType Tokens, DType... Weights>
 void add_for_types(Entries& entries) {
   (add_turned<Tokens, Weights, Sum::chained, 128, 64, 96, 128, 160>(entries), ...);
-  (add_turned<Tokens, Weights, Sum::chained, 256, 96>(entries), ...);
 }
 
 void add_turned_weight_only(Entries& entries) {
