@@ -1,4 +1,4 @@
-"""The two ways in which a GPU runs `moe`: products that gather their tokens, and two launches for a few tokens."""
+"""The ways in which `moe` runs: products that gather their tokens or take a sorted copy, and two launches for a few."""
 
 import math
 from dataclasses import replace
@@ -37,6 +37,16 @@ def kernels_of(layer, device):
         gemm8.moe(**arguments)
         torch.cuda.synchronize()
     return [event.name for event in profile.events() if "gemm8" in event.name]
+
+
+@pytest.mark.parametrize("tokens", [280, 300])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scaling": "block"}, {"static": True}, {"input_scaling": None}, {"routing": "dropped", "biases": BF16}],
+    ids=str,
+)
+def test_either_side_of_where_rows_are_copied_rather_than_gathered(device, tokens, options):
+    Layer(tokens, experts=3, hidden=512, residual=BF16, **options).check(device)
 
 
 @pytest.mark.usefixtures("restrict", "free_planner")
