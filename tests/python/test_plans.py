@@ -55,7 +55,7 @@ def test_explain_names_a_forced_kernel(device):
 @pytest.mark.parametrize("m", [1, 16, 4099])
 def test_ragged_but_aligned_operands_run_on_hopper_kernels_with_no_copy(hopper, m, scalings, types):
     plan = explain(Case(m, 4099, 4100, types, scalings, out_type=BF16), hopper)
-    assert kernel_of(plan, hopper).startswith(("wide", "turned", "skinny", "direct")), plan
+    assert kernel_of(plan, hopper).startswith(("wide", "turned", "skinny", "stream", "direct")), plan
     assert (copies(plan), plan.workspace_bytes) == ([], 0), plan
 
 
@@ -95,7 +95,8 @@ def test_workspace_holds_only_the_copies(device, m, batches, types):
         sizes[f"repack {name}"] = rows * ceil_div(case.k * arguments[name].itemsize, 128) * 128
     plan = gemm8.explain(**arguments)
     assert "widen" in copies(plan), plan
-    assert plan.workspace_bytes <= sum(sizes[copy] + 256 for copy in copies(plan)), plan
+    widened = 2 * sizes["repack a"] + 256 if "pipelined" in plan else 0  # room for FP8 tokens in 16 bits
+    assert plan.workspace_bytes <= widened + sum(sizes[copy] + 256 for copy in copies(plan)), plan
 
 
 @pytest.mark.parametrize("m", [2, 128, 4096])

@@ -118,7 +118,8 @@ def check_within(limit, product, config=None):
     with forcing(config):
         plan = gemm8.explain(**product.arguments())
     blocks = re.search(r"blocks=(\d+)", plan)
-    assert int(blocks[1]) <= limit if blocks else re.search("direct|portable", plan), plan  # their plans have no grid
+    has_no_grid = re.search("direct|portable|pipelined", plan)
+    assert int(blocks[1]) <= limit if blocks else has_no_grid, plan
     product.check(config)
 
 
@@ -154,7 +155,8 @@ def test_expert_layers_under_a_limit(gpu, limit):
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_the_launches_themselves_keep_to_the_limit(gpu, tmp_path):
-    """The profiler sees the grids. With an 8-bit input and a static hidden scale, an MLP is its two products alone."""
+    """The profiler sees the grids. With an 8-bit input and a static hidden scale, an MLP is its two products alone,
+    but for the copies that widen FP8 tokens on Ampere."""
     up, down = weight(4096, 1040, gpu), weight(1040, 2048, gpu)
     inputs = [weight(m, 1040, gpu) for m in (1, 50, 700)]
     others = [Case(40, 200, 256).inputs(gpu), Case(300, 300, 100, (FP32, FP32)).inputs(gpu)]
@@ -167,7 +169,7 @@ def test_the_launches_themselves_keep_to_the_limit(gpu, tmp_path):
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
-    grids = [event["args"]["grid"] for event in events if event.get("cat") == "kernel"]
+    grids = [event["args"]["grid"] for event in events if event.get("cat") == "kernel" and "widen" not in event["name"]]
     if not grids:
         pytest.skip("the profiler cannot see this GPU")
     assert len(grids) == 2 * len(inputs) + len(others)
