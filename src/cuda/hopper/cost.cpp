@@ -59,7 +59,10 @@ struct Launch {
         weight_rows(1.0 * config.tile_n * variant.weight_row_bytes() / kRowBytes) {}
 
   /// A constant that counts only where weights are widened.
-  double if_widened(double cost) const { return variant.widens() ? cost : 1; }
+  double if_widened(double cost) const { return variant.widens() && !widens_lightly() ? cost : 1; }
+
+  /// Then widening only adds to each step, and the kernel is bound by memory as with other operands.
+  bool widens_lightly() const { return variant.widens() && !variant.four_bits() && variant.tile_m <= 16; }
 
   /// See `CostModel` for the unit.
   double widening() const {
@@ -230,11 +233,14 @@ struct Launch {
 
     const double latency =
         model.step_latency + model.step_latency_per_token * variant.tile_m +
-        (variant.widens() ? model.widen_skinny_latency * widening() +
-                                model.widen_skinny_latency_per_token * variant.tile_m + adding_spans()
-                          : 0);
+        (widens_lightly()   ? model.widen_light_latency
+         : variant.widens() ? model.widen_skinny_latency * widening() +
+                                  model.widen_skinny_latency_per_token * variant.tile_m + adding_spans()
+                            : 0);
     const double own = model.step_work +
-                       (variant.widens() ? model.widen_skinny_work * widening() + adding_spans() : 0) +
+                       (widens_lightly()   ? model.widen_light_work
+                        : variant.widens() ? model.widen_skinny_work * widening() + adding_spans()
+                                           : 0) +
                        (variant.scales_steps() ? model.scaling_per_token * variant.tile_m : 0);
     const double tensor = model.widen_skinny_per_token * variant.tile_m / 2 * variant.token_boxes();
     const double work = slower(warpgroups * (variant.widens() ? slower(own, tensor) : own),

@@ -132,6 +132,8 @@ struct CostModel {
   double widen_skinny_l2_cost = 0.769;  // these too
   double widen_skinny_exchange_cost = 0.793;
   double widen_skinny_tile_cost = 3.04;
+  double widen_light_latency = 0.261;  // in place of those, for 8 bits and at most 16 tokens
+  double widen_light_work = 0.154;
 
   // The next kernel's gain from room beside this one, and more if there is room for all its blocks.
   double tiled_head_start = 0.00434;
