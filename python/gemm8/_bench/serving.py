@@ -30,6 +30,7 @@ _WORK = [*(("decode", batch) for batch in _BATCHES), *(("prefill", tokens) for t
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # It compiles for every token count, and the suite warms up those that it times.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
