@@ -51,8 +51,11 @@ __device__ __forceinline__ void gather_tokens(const Block& block) {
 #pragma unroll 2
           for (int first = 0; first + own_row < live; first += kRowsAtOnce) {
             const unsigned row = pitch * params.gathered[item.tile.row + first + own_row];
-            ptx::copy_or_clear(place(first), (bytes > 0 ? from : reinterpret_cast<const uint4*>(tokens.data)) + row,
-                               bytes);
+            if (bytes % kPiece == 0)
+              ptx::copy_or_clear(place(first), (bytes > 0 ? from : reinterpret_cast<const uint4*>(tokens.data)) + row,
+                                 bytes > 0);
+            else
+              ptx::copy_row_end(place(first), from + row, bytes);
           }
         }
       }

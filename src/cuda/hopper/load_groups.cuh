@@ -22,7 +22,7 @@ class RunPiece {
   }
 
   __device__ void copy(SharedAddress to, unsigned group) const {
-    if (bytes_ > 0) ptx::copy_or_clear(to, first_ + std::uint64_t{group} * pitch_ * kBytes, min(bytes_, kBytes));
+    if (bytes_ > 0) ptx::copy_piece(to, first_ + std::uint64_t{group} * pitch_ * kBytes, bytes_);
   }
 
  private:

@@ -54,6 +54,12 @@ class StageLoader {
     const int byte = own() % kPieces * kPieceBytes;
     const int bytes = min(max(static_cast<int>(kFormat.bytes_of(left)) - byte, 0), kPieceBytes);
     const std::int64_t offset = bytes > 0 ? kFormat.bytes_of(first_k) + byte : 0;
+    if (bytes % kPieceBytes != 0) [[unlikely]] {
+#pragma unroll 1
+      for (int row = own() / kPieces; row < rows; row += kRowsAtOnce)
+        ptx::copy_row_end(to + swizzled(row, pitch, byte), starts[row] + offset, bytes);
+      return;
+    }
 #pragma unroll 1
     for (int first = own() / kPieces; first < rows; first += kBatch * kRowsAtOnce) {
       const char* from[kBatch];
@@ -64,7 +70,7 @@ class StageLoader {
         if (first + i * kRowsAtOnce < rows)
           ptx::copy_or_clear(
               to + first * pitch + i * kRowsAtOnce * pitch + swizzled((own() / kPieces + i * kRowsAtOnce) % 8, 0, byte),
-              from[i], bytes);
+              from[i], bytes > 0);
     }
   }
 
@@ -92,8 +98,8 @@ class StageLoader {
       const int across = row & (tile_.width - 1), group = min((first_k >> shift) + run, (problem_.k - 1) >> shift);
       const Matrix& grid = problem_.groups[row >= tile_.width].*member;
       if (across < tile_.cols)
-        ptx::copy_or_clear(to + byte, grid.address(problem_.batch, tile_.batch, tile_.col + across, group),
-                           min((tile_.cols - across) << size_shift, kPieceBytes));
+        ptx::copy_piece(to + byte, grid.address(problem_.batch, tile_.batch, tile_.col + across, group),
+                        (tile_.cols - across) << size_shift);
     }
   }
 

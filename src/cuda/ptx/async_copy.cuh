@@ -14,9 +14,26 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(Bytes) : "memory");
 }
 
-/// Fills 16 bytes: the first `bytes` from `from`, and the rest with zeros.
-__device__ __forceinline__ void copy_or_clear(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+/// Fills 16 bytes from `from`, or else with zeros.
+__device__ __forceinline__ void copy_or_clear(SharedAddress to, const void* from, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0) : "memory");
+}
+
+/// Fills 16 bytes with the last few of a row and then zeros, and waits for them. cp.async could do that too, but it
+/// would name all 16 bytes, which may pass the end of the tensor.
+__device__ __forceinline__ void copy_row_end(SharedAddress to, const void* from, int bytes) {
+  *shared_pointer<uint4>(to) = {};
+#pragma unroll 1
+  for (int byte = 0; byte < bytes; ++byte) shared_pointer<char>(to)[byte] = __ldca(static_cast<const char*>(from) + byte);
+  __threadfence_block();
+}
+
+/// Either of those, for a piece of which `bytes` exist. They may be more than 16, or none.
+__device__ __forceinline__ void copy_piece(SharedAddress to, const void* from, int bytes) {
+  if (bytes >= 16) [[likely]]
+    copy_async<16>(to, from);
+  else
+    copy_row_end(to, from, bytes);
 }
 
 /// Keeps the barrier's phase open until this thread's copies have landed. It counts as no arrival.
