@@ -7,10 +7,6 @@
 #include "core/elementary.h"
 #include "gemm8/matmul.h"
 
-#ifdef __CUDACC__
-#include "cuda/ptx/math.cuh"
-#endif
-
 namespace gemm8::detail {
 
 enum class Curve : std::uint8_t {
@@ -77,20 +73,20 @@ GEMM8_INLINE void activate(float (&values)[N], const Nonlinearity& activation) {
     for (float& x : values) x = x < 0 ? 0 : x * x;
   } else if constexpr (Approximate) {
 #ifdef __CUDA_ARCH__
-    // Each is x/2 * (1 + tanh(x * polynomial(x^2))).
+    // Each is x/2 * (1 + tanh(x * polynomial(x^2))). The hardware's tanh is within 2^-11, and reaches +-1 exactly.
     if (curve == Curve::gelu) {
       GEMM8_UNROLL
       for (float& x : values) {
         // A minimax fit, within 3e-5 of the erf form. Beyond |x| = 7 the tanh is 1 and the polynomial would turn back.
         const float square = fminf(x * x, 49.F), half = 0.5F * x;
-        x = half + half * ptx::tanh_approx(x * (0.79750788F + square * (0.037005646F + square * -3.5151679e-4F)));
+        x = half + half * __tanhf(x * (0.79750788F + square * (0.037005646F + square * -3.5151679e-4F)));
       }
     } else {
       const float linear = swish ? slope : 1.59576912F, cubic = swish ? 0.F : 0.28541926F;  // in powers of x/2
       GEMM8_UNROLL
       for (float& x : values) {
         const float half = 0.5F * x;
-        x = half + half * ptx::tanh_approx(half * (linear + cubic * half * half));
+        x = half + half * __tanhf(half * (linear + cubic * half * half));
       }
     }
 #endif

@@ -45,6 +45,8 @@ foreach(kernels gemm8_portable_kernels gemm8_hopper_kernels)
 endforeach()
 
 target_sources(gemm8 PRIVATE
+  common/runtime.cpp
+  common/tensor_map.cpp
   cublaslt/call.cpp
   cublaslt/library.cpp
   cublaslt/peer.cpp
@@ -58,6 +60,5 @@ target_sources(gemm8 PRIVATE
   portable/pipelined_launch.cpp
   quantize/launch.cpp
   stream/experts_launch.cpp
-  stream/kernel.cpp
-  tensor_map.cpp)
+  stream/kernel.cpp)
 target_link_libraries(gemm8 PRIVATE gemm8_cudart)

@@ -1,7 +1,7 @@
 // An activation's forward and backward pass. A warp takes a row, so its factor's gradient needs no barrier.
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/run.cuh"
-#include "cuda/runtime.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

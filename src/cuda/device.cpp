@@ -1,4 +1,4 @@
-// Devices, contexts and launches.
+// The GPUs that there are, their kernels and their contexts.
 #include <cuda.h>
 
 #include <algorithm>
@@ -6,15 +6,14 @@
 #include <utility>
 
 #include "core/text.h"
+#include "cuda/common/runtime.h"
 #include "cuda/cublaslt/library.h"
 #include "cuda/hopper/table.h"
 #include "cuda/portable/direct.h"
 #include "cuda/portable/pipelined.h"
 #include "cuda/portable/product.h"
-#include "cuda/runtime.h"
 #include "cuda/stream/kernel.h"
 #include "plan/backends.h"
-#include "plan/dependent_launch.h"
 
 namespace gemm8::detail::cuda {
 namespace {
@@ -74,19 +73,6 @@ const Census& census() {
 
 }  // namespace
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that it is not reported again by a later call
-  refuse("CUDA failed while ", action, ": ", cudaGetErrorString(status), ".");
-}
-
-void* driver_function(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), "opening the driver");
-  if (!function) refuse("the NVIDIA driver has no ", name, ". Update it.");
-  return function;
-}
-
 const DeviceInfo& device_info(int index) {
   const std::vector<DeviceInfo>& devices = census().devices;
   if (devices.empty()) refuse("the tensors are on cuda:", index, ", but ", census().why_none, ".");
@@ -143,40 +129,6 @@ DeviceScope::~DeviceScope() {
   void* set_context = nullptr;
   cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", &set_context, 12000, cudaEnableDefault, nullptr);
   if (set_context) reinterpret_cast<decltype(&cuCtxSetCurrent)>(set_context)(static_cast<CUcontext>(previous_context_));
-}
-
-void SharedMemoryLimit::allow(const void* function, Device device) {
-  const std::uint64_t device_bit = device.index() < 64 ? std::uint64_t{1} << device.index() : 0;
-  if (raised_.load(std::memory_order_acquire) & device_bit) return;
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device_info(device.index()).shared_bytes),
-        "loading a kernel");
-  check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-        "loading a kernel");
-  raised_ |= device_bit;
-}
-
-void launch_kernel(const void* function, const Grid& grid, const void* parameter, const Context& context) {
-  cudaLaunchAttribute attributes[3]{};
-  unsigned count = 0;
-  // Later GPUs run the sm_80 code, which does not wait.
-  if (context.device.is_hopper() && grid.may_start_early && uses_dependent_launch()) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-    // Kernels share a multiprocessor only if they divide its L1 alike. A large grid needs the cache more than company.
-    if (grid.shared_bytes == 0 && grid.blocks.x <= 2U * context.device.multiprocessors) {
-      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    }
-  }
-  if (grid.clustered) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {grid.blocks.x, 1, 1};
-  }
-  const cudaLaunchConfig_t config{grid.blocks,         dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
-                                  context.stream.cuda, attributes,         count};
-  void* parameters[]{const_cast<void*>(parameter)};
-  check(cudaLaunchKernelExC(&config, function, parameters), "launching a kernel");
 }
 
 }  // namespace gemm8::detail::cuda

@@ -1,4 +1,4 @@
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 #include "plan/dependent_launch.h"
 
 namespace gemm8::detail::cuda {

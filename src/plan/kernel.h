@@ -71,8 +71,12 @@ class Kernel {
   /// Kernels that give the same answer here also give the same bits, unless they split K.
   virtual std::string arithmetic() const { return name_; }
   /// Lines for `explain`, if it takes more than its one launch.
-  virtual std::string other_launches(const Problem&, const DeviceInfo&) const { return ""; }
+  virtual std::string other_launches(const Problem&, const DeviceInfo&, const Config&) const { return ""; }
+  /// The most that any of its plans needs, for so many tokens or fewer.
   virtual std::size_t scratch_bytes(const Problem&) const { return 0; }
+  virtual std::size_t scratch_bytes_of_plan(const Problem& problem, const Config&) const {
+    return scratch_bytes(problem);
+  }
   virtual void launch(const Problem& problem, const Config& config, const Context& context) const = 0;
 
  private:

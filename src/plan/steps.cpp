@@ -185,11 +185,11 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   config_ = choice.config;
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
-  scratch_offset_ = workspace.reserve(kernel_->scratch_bytes(problem));
+  scratch_offset_ = workspace.reserve(kernel_->scratch_bytes_of_plan(problem, config_));
   if (problem.bounded() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
   summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
                    choice.tuned ? ", tuned" : "", ")\n");
-  summary_ += kernel_->other_launches(problem, device);
+  summary_ += kernel_->other_launches(problem, device, config_);
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
     summary_ += "gather b element by element: K is not its contiguous axis\n";
   if (problem.out_group_scales.present && !kernel_->writes_group_scales(problem, config_)) {

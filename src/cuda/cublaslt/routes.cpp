@@ -119,7 +119,7 @@ class Route final : public Kernel {
 
   bool writes_group_scales(const Problem&, const Config&) const override { return false; }
 
-  std::string other_launches(const Problem& problem, const DeviceInfo& device) const override {
+  std::string other_launches(const Problem& problem, const DeviceInfo& device, const Config&) const override {
     return std::string(operands_ == Operands::widened ? "after copies that widen its 8-bit operands\n" : "") +
            (skips_pass(problem, device) ? "" : "finish its sums in a pass\n");
   }
@@ -134,11 +134,11 @@ class Route final : public Kernel {
     Problem problem = given;
     if (const std::vector<Copy> copies = scratch.widen(problem, context.scratch); !copies.empty())
       cuda::launch(copies, context);
-    Matrix sums[2];
+    portable::StoredSums sums;
     for (int side = 0; side < problem.projections(); ++side) {
       const Problem bare = scratch.bare(problem, side, context.scratch);
       multiply(bare, algorithms(bare).front(), context);
-      sums[side] = bare.out;
+      sums.sides[side] = bare.out;
     }
     portable::launch_finish_pass(problem, sums, context);
   }

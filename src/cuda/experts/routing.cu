@@ -3,9 +3,9 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/routing.h"
-#include "cuda/odd_runs.cuh"
+#include "cuda/common/odd_runs.cuh"
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/runtime.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

@@ -1,9 +1,9 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/destination.h"
+#include "cuda/common/runtime.h"
 #include "cuda/experts/work_list.h"
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::cuda {
 namespace {

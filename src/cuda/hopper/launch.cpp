@@ -5,9 +5,9 @@
 #include <bit>
 
 #include "core/four_bits.h"
+#include "cuda/common/runtime.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/hopper/geometry.h"
-#include "cuda/runtime.h"
-#include "cuda/tensor_map.h"
 
 namespace gemm8::detail::hopper {
 namespace {

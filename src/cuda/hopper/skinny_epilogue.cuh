@@ -4,7 +4,7 @@
 // Blocks that hold parts of one group of the output exchange their tokens' maxima in the same way.
 #pragma once
 
-#include "cuda/amax.cuh"
+#include "cuda/common/amax.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/ptx/tma.cuh"
 

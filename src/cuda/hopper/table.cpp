@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "cuda/common/runtime.h"
 #include "cuda/hopper/candidates.h"
 #include "cuda/hopper/geometry.h"
 #include "cuda/hopper/launch.h"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::hopper {
 namespace {

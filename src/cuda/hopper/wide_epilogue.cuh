@@ -6,9 +6,10 @@
 // common outputs get copies of the loop without them.
 #pragma once
 
-#include "cuda/amax.cuh"
+#include "cuda/common/amax.cuh"
 #include "cuda/hopper/wide_plain.cuh"
 #include "cuda/hopper/wide_split.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace gemm8::detail::hopper {
 

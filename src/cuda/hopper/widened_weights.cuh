@@ -4,10 +4,10 @@
 #pragma once
 
 #include "core/four_bits.h"
+#include "cuda/common/nibbles.cuh"
+#include "cuda/common/widen.cuh"
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/nibbles.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::hopper {
 

@@ -10,11 +10,11 @@
 #include <algorithm>
 
 #include "core/finish.h"
+#include "cuda/common/runtime.h"
+#include "cuda/common/widen.cuh"
 #include "cuda/portable/rates.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/runtime.h"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::portable {
 namespace {

@@ -4,8 +4,20 @@
 
 namespace gemm8::detail::portable {
 
-/// Turns a product's unscaled sums into its output. `sums` has a matrix for each projection, of fp32 or, for int8
-/// operands, of int32. Their rows are padded to 16 bytes.
-void launch_finish_pass(const Problem& problem, const Matrix (&sums)[2], const Context& context);
+constexpr int kMostParts = 8;
+
+/// A product's unscaled sums in the workspace: fp32 or, where `sums_integers`, int32.
+struct StoredSums {
+  Matrix sides[2];               // one for each projection, with rows padded to 16 bytes
+  int parts = 1;                 // of K, whose sums are still to be added
+  std::int64_t part_stride = 0;  // in elements
+
+  GEMM8_INLINE std::uint32_t* at(const Batch& batch, unsigned index, int part, int side, int row, int col) const {
+    return reinterpret_cast<std::uint32_t*>(sides[side].address(batch, index, row, col)) + part * part_stride;
+  }
+};
+
+/// Turns them into the product's output.
+void launch_finish_pass(const Problem& problem, const StoredSums& sums, const Context& context);
 
 }  // namespace gemm8::detail::portable

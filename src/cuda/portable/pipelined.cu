@@ -2,8 +2,8 @@
 // multiply them with mma.sync. Weights stay in 8 or 4 bits until they reach registers, so few tokens run at memory's
 // speed.
 //
-// These GPUs have no clusters, and no block may wait for another, so K is split only among a block's warps. Tiles for
-// few tokens are therefore low, to give every multiprocessor one.
+// These GPUs have no clusters, and no block may wait for another. So where tiles are too few for the multiprocessors,
+// the blocks that split one's K leave their sums in the workspace, for `finish_pass`.
 #include "cuda/portable/pipelined_sums.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
@@ -84,7 +84,13 @@ __global__ void __launch_bounds__(kConsumers + kLoaders, kShapes[Index].tokens <
 
   const auto index_of = [](int turn) { return std::int64_t{turn} * gridDim.x + blockIdx.x; };
   for (int turn = 0; index_of(turn) < job.tiling.strips(job.tiling.listed()); ++turn) {
-    const Tile tile(job.tiling, index_of(turn));
+    Tile tile(job.tiling, index_of(turn));
+    if (job.split.parts > 1) {
+      const int stages = ceil_div(problem.k, S.stage_k());
+      const auto start_of = [&](int part) { return stages * part / job.split.parts * S.stage_k(); };
+      tile.begin_k = start_of(blockIdx.y);
+      if (blockIdx.y + 1 < job.split.parts) tile.end_k = start_of(blockIdx.y + 1);
+    }
     if (threadIdx.x < S.weight_rows + S.tokens) describe_row<S>(header, tile);
     __syncthreads();
     if (sums_integers(problem)) {
@@ -103,10 +109,23 @@ __global__ void __launch_bounds__(kConsumers + kLoaders, kShapes[Index].tokens <
     // Worked out again, which frees its registers for the main loop.
     ptx::settle_words(turn);
     const Tile finished(job.tiling, index_of(turn));
-    finish_and_store(finished, [&](Run& sums, int row, int side, int col) {
-      add_runs(sums, ptx::shared_pointer<std::uint32_t>(ring) + row * S.sums_pitch() + side * finished.width + col,
-               S.warps_k, S.tokens * S.sums_pitch(), sums_integers(problem));
-    });
+    const auto sums_at = [&](int row, int side, int col) {
+      return add_runs(ptx::shared_pointer<std::uint32_t>(ring) + row * S.sums_pitch() + side * finished.width + col,
+                      S.warps_k, S.tokens * S.sums_pitch(), sums_integers(problem));
+    };
+    if (job.split.parts == 1) {
+      finish_and_store(finished, [&](Run& sums, int row, int side, int col) {
+        to_floats(sums, sums_at(row, side, col), sums_integers(problem));
+      });
+      continue;
+    }
+#pragma unroll 1
+    for (int side = 0; side < problem.projections(); ++side) {
+      std::uint32_t* first = job.split.at(problem.batch, finished.batch, blockIdx.y, side, finished.row, finished.col);
+      for_each_run(finished, [&](int row, int col) {
+        *reinterpret_cast<StoredRun*>(first + row * job.split.sides[side].row_stride + col) = sums_at(row, side, col);
+      });
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // The `pipelined` kernels: their shapes and their parameters. pipelined.cu says how they work.
 #pragma once
 
+#include "cuda/portable/finish_pass.h"
 #include "cuda/portable/tiling.h"
 
 namespace gemm8::detail::portable {
@@ -23,11 +24,12 @@ struct Shape {
   /// banks.
   GEMM8_INLINE constexpr int sums_pitch() const { return weight_rows + 4; }
   /// Converting them would take the largest tile longer than its products do.
-  GEMM8_INLINE constexpr bool takes_fp8_tokens() const { return tokens < 128; }
+  GEMM8_INLINE constexpr bool takes_fp8_tokens() const { return tokens <= 64; }
 };
 
-/// Those that do not split K come first: they round alike, and so serve batch invariance.
-constexpr Shape kShapes[]{{128, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {48, 32, 2, 2, 2}, {16, 32, 2, 1, 4}};
+/// Those that do not split K come first: they round alike, and so serve batch invariance. A thread holds each
+/// sum twice, as a step's and as a total, and has no registers for a tile of more than 96 tokens.
+constexpr Shape kShapes[]{{96, 128, 4, 2, 1}, {64, 128, 4, 2, 1}, {48, 64, 2, 2, 2}, {16, 32, 2, 1, 4}};
 
 /// The start of a block's shared memory. The ring follows.
 struct alignas(kLineBytes) Header {
@@ -47,6 +49,7 @@ struct PipelinedJob {
   Tiling tiling;
   StageLayout layout;
   int stages;
+  StoredSums split;  // where blocks split K: blockIdx.y is a block's part
 };
 
 const void* pipelined_function(int shape);

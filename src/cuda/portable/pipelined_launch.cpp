@@ -21,6 +21,23 @@ StageLayout lay_out(const Shape& shape, const Problem& problem, DType tokens) {
   return layout;
 }
 
+/// A part of K has its sums as [batch entry][token][projection][column].
+std::int64_t sums_pitch(const Problem& problem) { return round_up(std::int64_t{problem.n}, 4); }
+
+std::size_t part_bytes(const Problem& problem) {
+  return sizeof(float) * problem.batch.count * problem.m * problem.projections() * sums_pitch(problem);
+}
+
+StoredSums stored_sums(const Problem& problem, int parts, char* start) {
+  Matrix side{.data = start, .row_stride = problem.projections() * sums_pitch(problem), .col_stride = 1};
+  std::int64_t stride = problem.m * side.row_stride;
+  for (int axis = 0; axis < problem.batch.rank; stride *= problem.batch.sizes[axis++])
+    side.batch_strides[axis] = stride;
+  StoredSums sums{{side, side}, parts, stride};
+  sums.sides[1].data += sizeof(float) * sums_pitch(problem);
+  return sums;
+}
+
 class PipelinedKernel final : public Kernel {
  public:
   explicit PipelinedKernel(int index)
@@ -43,53 +60,44 @@ class PipelinedKernel final : public Kernel {
   }
 
   void propose(const Problem& problem, const DeviceInfo& device, std::vector<Candidate>& found) const override {
-    constexpr double kStart = 4.5, kPerTile = 0.5, kCopyStart = 2.5, kReadingCost = 1.3;
-    constexpr double kL2BytesPerUs = 35e3;  // for one block
-    const Rates rates = rates_of(device);
-    const DType tokens = tokens_read(problem, device);
-    const double entries = problem.segmented() ? std::min(problem.batch.count, problem.m) : problem.batch.count;
-    const double rows = std::max(problem.usual_rows(), 1.0);
-    const double tiles =
-        entries * std::ceil(rows / shape_.tokens) * ceil_div(problem.n, shape_.weight_rows / problem.projections());
-    const double waves = std::ceil(tiles / std::min(device.multiprocessors, problem.max_blocks));
-    const double bytes = shape_.weight_rows * problem.weights[0].b.format().bits / 8.0 +
-                         std::min<double>(rows, shape_.tokens) * size_of(tokens);
-    const double products = (shape_.tokens + 24.0) * shape_.weight_rows / (tokens == DType::int8 ? 2 : 1);
-    const double tile =
-        kPerTile + problem.usual_k() * (std::max(bytes / kL2BytesPerUs, products / rates.products) +
-                                        0.3 * std::min(bytes / kL2BytesPerUs, products / rates.products));
-    const double copy = tokens == problem.a.dtype ? 0 : kCopyStart + 3.0 * problem.m * problem.k / rates.memory_bytes;
-    // Where memory bounds several shapes, the one with the least other work wins.
-    const double time =
-        kStart + copy +
-        std::max(waves * tile, kReadingCost * weight_bytes(problem) / rates.memory_bytes + 0.2 * waves * tile);
-
-    // A deep ring serves a block that is alone on its multiprocessor. With more tiles, two blocks hide each other's
-    // start.
-    const int stage_bytes = lay_out(shape_, problem, tokens).bytes;
-    const int alone = stages_within(device.shared_bytes, stage_bytes), paired = alone / 2;
-    const int stages = waves > 1 && shape_.tokens <= kFewTokens && paired >= 3 ? paired : alone;
-    const int needed = ceil_div(problem.k, shape_.stage_k()) + 1;
-    if (alone >= 2) found.push_back({{.kernel = name(), .stages = std::min({stages, needed, kMostStages})}, time});
+    const int room = std::min(device.multiprocessors, problem.max_blocks);
+    const int alone = stages_that_fit(problem, device), paired = alone / 2;
+    for (int splits = 1; alone >= 2 && may_split(problem, splits); ++splits) {
+      if (splits > 1 && tiles_of(problem) * splits > 2 * room) break;
+      // A deep ring serves a block that is alone on its multiprocessor. With more tiles, two blocks hide each other's
+      // start.
+      const bool pairs = tiles_of(problem) * splits > room && shape_.tokens <= kFewTokens && paired >= 3;
+      const int needed = ceil_div(ceil_div(problem.k, shape_.stage_k()), splits) + 1;
+      found.push_back(
+          {{.kernel = name(), .splits = splits, .stages = std::min({pairs ? paired : alone, needed, kMostStages})},
+           estimate_microseconds(problem, device, splits)});
+    }
   }
 
   bool accepts(const Problem& problem, const DeviceInfo& device, const Config& config) const override {
-    const int most = stages_within(device.shared_bytes, lay_out(shape_, problem, tokens_read(problem, device)).bytes);
-    return config == Config{.kernel = name(), .stages = config.stages} && config.stages >= 2 &&
-           config.stages <= std::min(most, kMostStages);
+    return config == Config{.kernel = name(), .splits = config.splits, .stages = config.stages} &&
+           may_split(problem, config.splits) && config.stages >= 2 &&
+           config.stages <= std::min(stages_that_fit(problem, device), kMostStages);
   }
 
   bool writes_group_scales(const Problem&, const Config&) const override { return false; }
   std::string arithmetic() const override { return text("pipelined ", shape_.warps_k); }
 
-  std::string other_launches(const Problem& problem, const DeviceInfo& device) const override {
-    return tokens_read(problem, device) == problem.a.dtype ? "" : "after a copy that widens a to fp16\n";
+  std::string other_launches(const Problem& problem, const DeviceInfo& device, const Config& config) const override {
+    return text(tokens_read(problem, device) == problem.a.dtype ? "" : "after a copy that widens a to fp16\n",
+                config.splits > 1 ? "finish its sums in a pass\n" : "");
   }
 
   std::size_t scratch_bytes(const Problem& problem) const override {
-    WorkspaceLayout scratch;
-    scratch.reserve(cuda::list_bytes(problem, shape_.tokens));
-    if (problem.a.dtype == DType::e4m3 && shape_.tokens > kFewTokens) widening(problem, scratch);
+    const std::size_t of_blocks = sizeof(float) * kMostSplitBlocks * shape_.tokens * shape_.weight_rows;
+    WorkspaceLayout scratch = before_sums(problem);
+    if (!problem.bounded()) scratch.reserve(kMostParts * std::min(of_blocks / kMostParts, part_bytes(problem)));
+    return scratch.bytes();
+  }
+
+  std::size_t scratch_bytes_of_plan(const Problem& problem, const Config& config) const override {
+    WorkspaceLayout scratch = before_sums(problem);
+    if (config.splits > 1) scratch.reserve(config.splits * part_bytes(problem));
     return scratch.bytes();
   }
 
@@ -102,18 +110,68 @@ class PipelinedKernel final : public Kernel {
       cuda::launch(std::span(&copy, 1), context);
     }
     shared_memory_.allow(function_, problem.device);
-    const PipelinedJob job{Tiling::of(problem, shape_.tokens, shape_.weight_rows, context),
-                           lay_out(shape_, problem, problem.a.dtype), config.stages};
+    PipelinedJob job{Tiling::of(problem, shape_.tokens, shape_.weight_rows, context),
+                     lay_out(shape_, problem, problem.a.dtype),
+                     config.stages,
+                     {}};
+    if (config.splits > 1)
+      job.split = stored_sums(problem, config.splits, static_cast<char*>(context.scratch) + before_sums(given).bytes());
     const int sums_bytes = 4 * shape_.warps_k * shape_.tokens * shape_.sums_pitch();
     const int bytes = static_cast<int>(sizeof(Header)) + std::max(job.stages * job.layout.bytes, sums_bytes);
-    cuda::launch_kernel(function_, job.tiling.grid(kConsumers + kLoaders, bytes), &job, context);
+    cuda::Grid grid = job.tiling.grid(kConsumers + kLoaders, bytes);
+    grid.blocks.y = config.splits;
+    cuda::launch_kernel(function_, grid, &job, context);
+    if (config.splits > 1) launch_finish_pass(problem, job.split, context);
   }
 
  private:
   static constexpr int kFewTokens = 16;
+  static constexpr int kMostSplitBlocks = 384;  // two for each multiprocessor of the largest GPU
 
-  static int stages_within(int shared_bytes, int stage_bytes) {
-    return (shared_bytes - static_cast<int>(sizeof(Header))) / stage_bytes;
+  int stages_that_fit(const Problem& problem, const DeviceInfo& device) const {
+    return (device.shared_bytes - static_cast<int>(sizeof(Header))) /
+           lay_out(shape_, problem, tokens_read(problem, device)).bytes;
+  }
+
+  double tiles_of(const Problem& problem) const {
+    const double entries = problem.segmented() ? std::min(problem.batch.count, problem.m) : problem.batch.count;
+    return entries * std::ceil(std::max(problem.usual_rows(), 1.0) / shape_.tokens) *
+           ceil_div(problem.n, shape_.weight_rows / problem.projections());
+  }
+
+  bool may_split(const Problem& problem, int splits) const {
+    return splits == 1 ||
+           (splits > 1 && splits <= std::min(kMostParts, problem.k / shape_.stage_k()) && !problem.bounded() &&
+            tiles_of(problem) * splits <= std::min(kMostSplitBlocks, problem.max_blocks));
+  }
+
+  double estimate_microseconds(const Problem& problem, const DeviceInfo& device, int splits) const {
+    constexpr double kStart = 4.5, kPerTile = 0.5, kCopyStart = 2.5, kPassStart = 2.5, kReadingCost = 1.3;
+    constexpr double kL2BytesPerUs = 35e3;  // for one block
+    const Rates rates = rates_of(device);
+    const DType tokens = tokens_read(problem, device);
+    const double waves = std::ceil(tiles_of(problem) * splits / std::min(device.multiprocessors, problem.max_blocks));
+    const double bytes = shape_.weight_rows * problem.weights[0].b.format().bits / 8.0 +
+                         std::clamp<double>(problem.usual_rows(), 1, shape_.tokens) * size_of(tokens);
+    const double products = (shape_.tokens + 24.0) * shape_.weight_rows / (tokens == DType::int8 ? 2 : 1);
+    const double loading = bytes / kL2BytesPerUs, multiplying = products / rates.products;
+    const double k = 1.0 * shape_.stage_k() * ceil_div(ceil_div(problem.usual_k(), shape_.stage_k()), splits);
+    const double work =
+        waves * (kPerTile + k * (std::max(loading, multiplying) + 0.3 * std::min(loading, multiplying)));
+    const double copy = tokens == problem.a.dtype ? 0 : kCopyStart + 3.0 * problem.m * problem.k / rates.memory_bytes;
+    const double pass =
+        splits == 1 ? 0 : kPassStart + splits * static_cast<double>(part_bytes(problem)) / rates.memory_bytes;
+    // Where memory bounds several shapes, the one with the least other work wins.
+    return kStart + copy + pass +
+           std::max(work, kReadingCost * weight_bytes(problem) / rates.memory_bytes + 0.2 * work);
+  }
+
+  /// The workspace has a bounded product's list, then widened tokens, and then the sums of a split K.
+  WorkspaceLayout before_sums(const Problem& problem) const {
+    WorkspaceLayout scratch;
+    scratch.reserve(cuda::list_bytes(problem, shape_.tokens));
+    if (problem.a.dtype == DType::e4m3 && shape_.tokens > kFewTokens) widening(problem, scratch);
+    return scratch;
   }
 
   /// Before Ada no instruction converts FP8, and every block would spend six on each pair of tokens.

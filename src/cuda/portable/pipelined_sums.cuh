@@ -1,12 +1,15 @@
 // One warp's sums in a `pipelined` kernel. Weights are on mma.sync's 16-row side and tokens on its 8-column side. The
-// tensor cores sum at most 64 of K before that is added to fp32, which meets every accumulation mode.
+// tensor cores sum at most 128 of K before that is added to fp32, which meets every accumulation mode.
+//
+// A product's result takes four times as long as its issue. So the loops go over all of a warp's small tiles for each
+// 16 of K, and no product waits for the one before.
 #pragma once
 
 #include "core/four_bits.h"
-#include "cuda/nibbles.cuh"
+#include "cuda/common/nibbles.cuh"
+#include "cuda/common/widen.cuh"
 #include "cuda/portable/pipelined_loads.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::portable {
 
@@ -48,6 +51,8 @@ class WarpSums {
   static constexpr bool kFourBits = is_four_bit(Weights);
   static constexpr int kWeightPitch = S.weight_pitch(Weights), kTokenPitch = S.stage_k() * size_of(Tokens);
   static constexpr DType kWide = Tokens == DType::bf16 ? DType::bf16 : DType::fp16;
+  static constexpr bool kLarge = kTokenTiles > 2;
+  using Sum = std::conditional_t<Tokens == DType::int8, int, float>;
 
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int quad() { return threadIdx.x % 4; }
@@ -59,94 +64,105 @@ class WarpSums {
   __device__ static constexpr int bytes_in_step(DType type) { return format_of(type).bytes_of(kGroup); }
   /// Some bytes further along a row. Only those within a line are swizzled.
   __device__ static int further(int place, int bytes) { return (place ^ bytes % kLineBytes) + (bytes & -kLineBytes); }
-  __device__ static uint4 piece_at(SharedAddress address) { return *ptx::shared_pointer<uint4>(address); }
 
   /// In each half of a step, a lane has 16 neighbouring values of each row. They stand for other values of K than the
   /// tensor cores expect, but both operands agree, so the sum is the same.
   __device__ __forceinline__ void add_eight_bits(SharedAddress stage) {
-    float weight_scales[kRowTiles][2];
-    const float* scales = ptx::shared_pointer<float>(stage + layout_.scales) + step() * (S.weight_rows + S.tokens);
-    const auto* token_scales = reinterpret_cast<const float2*>(scales + S.weight_rows + first_token(0)) + quad();
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) weight_scales[i / 2][i % 2] = scaled_ ? scales[own_row(i / 2, i % 2)] : 1;
-
-#pragma unroll(kTokenTiles > 2 ? 1 : 2)  // or the compiler reads so far ahead that it runs out of registers
+    Sum fresh[kRowTiles][kTokenTiles][4]{};
+#pragma unroll(kLarge ? 1 : 2)  // or the compiler reads so far ahead that it runs out of registers
     for (int half = 0; half < 2; ++half) {
-      constexpr int kProducts = Tokens == DType::int8 ? 2 : 4;
-      std::uint32_t weights[kRowTiles][kProducts][4];
+      uint4 weights[2 * kRowTiles];
+      read_rows<kWeightPitch>(weights, stage + further(weights_, half * kGroup / 2));
 #pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) {
-        std::uint32_t words[2 * kProducts];
-        read<Weights>(words, stage + 8 * i * kWeightPitch, weights_, half);
+      for (int piece = 0; piece < size_of(Tokens); ++piece) {
+        uint4 tokens[kTokenTiles];
+        read_rows<kTokenPitch>(tokens,
+                               stage + further(tokens_, half * bytes_in_step(Tokens) / 2 + piece * kPieceBytes));
+        constexpr int kProducts = Tokens == DType::e4m3 ? 4 : 2;
 #pragma unroll
-        for (int word = 0; word < 2 * kProducts; ++word) weights[i / 2][word / 2][word % 2 * 2 + i % 2] = words[word];
-      }
+        for (int product = 0; product < kProducts; ++product) {
+          std::uint32_t rows[kRowTiles][4];
 #pragma unroll
-      for (int j = 0; j < kTokenTiles; ++j) {
-        std::uint32_t tokens[2 * kProducts];
-        read<Tokens>(tokens, stage + 8 * j * kTokenPitch, tokens_, half);
-        const float2 token_scale = scaled_ ? token_scales[4 * j] : float2{1, 1};
+          for (int i = 0; i < 2 * kRowTiles; ++i) {
+            const uint2 pair = operand<Weights>(weights[i], piece * kProducts + product);
+            rows[i / 2][i % 2] = pair.x, rows[i / 2][2 + i % 2] = pair.y;
+          }
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          using Sum = std::conditional_t<Tokens == DType::int8, int, float>;
-          Sum sums[4]{};
-#pragma unroll
-          for (int product = 0; product < kProducts; ++product) {
-            const std::uint32_t (&pair)[2] = {tokens[2 * product], tokens[2 * product + 1]};
+          for (int j = 0; j < kTokenTiles; ++j) {
             if constexpr (Integers)
-              ptx::mma(totals_[i][j], weights[i][product], pair);
-            else if constexpr (Tokens == DType::int8)
-              ptx::mma(sums, weights[i][product], pair);
+              multiply(totals_, rows, j, operand<Tokens>(tokens[j], product));
             else
-              ptx::mma<kWide>(sums, weights[i][product], pair);
-          }
-          if constexpr (!Integers) {
-#pragma unroll
-            for (int part = 0; part < 4; ++part)
-              totals_[i][j][part] =
-                  fmaf(sums[part], weight_scales[i][part / 2] * (part % 2 ? token_scale.y : token_scale.x),
-                       totals_[i][j][part]);
+              multiply(fresh, rows, j, operand<Tokens>(tokens[j], product));
           }
         }
       }
     }
-  }
-
-  /// A lane's 16 values of one row, as the tensor cores take them.
-  template <DType Type, int Words>
-  __device__ __forceinline__ static void read(std::uint32_t (&words)[Words], SharedAddress rows, int place, int half) {
-#pragma unroll
-    for (int i = 0; i < size_of(Type); ++i) {
-      const uint4 piece = piece_at(rows + further(place, half * bytes_in_step(Type) / 2 + i * kPieceBytes));
-      const std::uint32_t stored[]{piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        if constexpr (Words == 4 * size_of(Type)) {
-          words[4 * i + word] = stored[word];
-        } else {
-          const uint2 wide = widen_word<Type, kWide>(stored[word]);
-          words[2 * word] = wide.x, words[2 * word + 1] = wide.y;
-        }
-      }
+    if constexpr (!Integers) {
+      if (!scaled_) return promote(fresh, [](int, int, int) { return 1.F; });
+      const float* scales = ptx::shared_pointer<float>(stage + layout_.scales) + step() * (S.weight_rows + S.tokens);
+      const float* token_scales = scales + S.weight_rows + first_token(0) + 2 * quad();
+      promote(fresh,
+              [&](int i, int j, int part) { return scales[own_row(i, part / 2)] * token_scales[8 * j + part % 2]; });
     }
   }
 
-  /// Weights are widened without their scales, which multiply the sum of each chunk, or for e2m1 of each half of one.
+  /// A lane's piece of every eighth row.
+  template <int Pitch, int Count>
+  __device__ __forceinline__ static void read_rows(uint4 (&pieces)[Count], SharedAddress first) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) pieces[i] = ptx::shared_pointer<uint4>(first)[i * 8 * Pitch / kPieceBytes];
+  }
+
+  /// What one product takes of a piece.
+  template <DType Type>
+  __device__ __forceinline__ static uint2 operand(uint4 piece, int product) {
+    const std::uint32_t words[]{piece.x, piece.y, piece.z, piece.w};
+    if constexpr (size_of(Type) == 2 || Tokens == DType::int8)
+      return {words[2 * product], words[2 * product + 1]};
+    else
+      return widen_word<Type, kWide>(words[product]);
+  }
+
+  __device__ __forceinline__ static void multiply(Sum (&sums)[kRowTiles][kTokenTiles][4],
+                                                  const std::uint32_t (&rows)[kRowTiles][4], int j, uint2 tokens) {
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+      if constexpr (Tokens == DType::int8)
+        ptx::mma(sums[i][j], rows[i], {tokens.x, tokens.y});
+      else
+        ptx::mma<kWide>(sums[i][j], rows[i], {tokens.x, tokens.y});
+    }
+  }
+
+  /// Adds the sums, each times `factor(row tile, token tile, part)`, to the totals, and clears them.
+  template <class Factor>
+  __device__ __forceinline__ void promote(Sum (&sums)[kRowTiles][kTokenTiles][4], Factor&& factor) {
+#pragma unroll
+    for (int j = 0; j < kTokenTiles; ++j)
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i)
+#pragma unroll
+        for (int part = 0; part < 4; ++part) {
+          totals_[i][j][part] = fmaf(sums[i][j][part], factor(i, j, part), totals_[i][j][part]);
+          sums[i][j][part] = 0;
+        }
+  }
+
+  /// Weights are widened without their scales, which multiply the sums where a group or the step ends.
   __device__ __forceinline__ void add_four_bits(SharedAddress stage) {
-    constexpr int kSpans = Weights == DType::e2m1 ? 2 : 1;
     const GroupScales& groups = problem_.groups[0];
-#pragma unroll(kTokenTiles > 2 ? 1 : 2)
-    for (int chunk = 0; chunk < kGroup / kChunkCodes; ++chunk) {
-      const auto among_groups = [&](int span, int i, int bottom) {
-        return ((step() * kGroup + chunk * kChunkCodes + span * kHalfChunk) >> groups.shift) * S.weight_rows +
-               own_row(i, bottom);
+    const int within_span = (1 << min(groups.shift, kGroupShift)) - 1;
+    Sum fresh[kRowTiles][kTokenTiles][4]{};
+#pragma unroll(kLarge ? 1 : 2)
+    for (int k = 0; k < kGroup; k += kChunkCodes) {
+      const auto among_groups = [&](int half, int i, int bottom) {
+        return ((step() * kGroup + k + half * kHalfChunk) >> groups.shift) * S.weight_rows + own_row(i, bottom);
       };
-      std::uint32_t weights[kRowTiles][2][4];
-      float scales[kRowTiles][kSpans][2];
+      std::uint32_t rows[2][kRowTiles][4], tokens[kTokenTiles][4];
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) {
         std::uint32_t words[2], pairs[4];
-        ptx::load_matrices(stage + 16 * i * kWeightPitch + further(weights_, chunk * kChunkBytes), words, false);
+        ptx::load_matrices(stage + further(weights_, k / 2) + 16 * i * kWeightPitch, words, false);
 #pragma unroll
         for (int bottom = 0; bottom < 2; ++bottom) {
           if constexpr (Weights == DType::e2m1) {
@@ -157,28 +173,24 @@ class WarpSums {
             widen_integers<Tokens>(words[bottom], zero * kBothHalves, pairs);
           }
 #pragma unroll
-          for (int pair = 0; pair < 4; ++pair) weights[i][pair / 2][pair % 2 * 2 + bottom] = pairs[pair];
-#pragma unroll
-          for (int span = 0; span < kSpans; ++span)
-            scales[i][span][bottom] = scale_at(stage + layout_.scales, among_groups(span, i, bottom));
+          for (int pair = 0; pair < 4; ++pair) rows[pair / 2][i][pair % 2 * 2 + bottom] = pairs[pair];
         }
       }
 #pragma unroll
-      for (int j = 0; j < kTokenTiles; ++j) {
-        std::uint32_t tokens[4];
-        ptx::load_matrices(stage + 8 * j * kTokenPitch + further(tokens_, chunk * kChunkCodes * size_of(Tokens)),
-                           tokens);
+      for (int j = 0; j < kTokenTiles; ++j)
+        ptx::load_matrices(stage + further(tokens_, k * size_of(Tokens)) + 8 * j * kTokenPitch, tokens[j]);
 #pragma unroll
-        for (int i = 0; i < kRowTiles * kSpans; ++i) {
-          float sums[4]{};
+      for (int half = 0; half < 2; ++half) {
 #pragma unroll
-          for (int half = i % kSpans; half < 2; half += kSpans)
-            ptx::mma<Tokens>(sums, weights[i / kSpans][half], {tokens[2 * half], tokens[2 * half + 1]});
+        for (int j = 0; j < kTokenTiles; ++j)
+          multiply(fresh, rows[half], j, {tokens[j][2 * half], tokens[j][2 * half + 1]});
+        // Only NVFP4 has a group that ends within a chunk.
+        if ((half == 0 && Weights != DType::e2m1) || ((k + (half + 1) * kHalfChunk) & within_span) != 0) continue;
+        float scales[kRowTiles][2];
 #pragma unroll
-          for (int part = 0; part < 4; ++part)
-            totals_[i / kSpans][j][part] =
-                fmaf(sums[part], scales[i / kSpans][i % kSpans][part / 2], totals_[i / kSpans][j][part]);
-        }
+        for (int i = 0; i < 2 * kRowTiles; ++i)
+          scales[i / 2][i % 2] = scale_at(stage + layout_.scales, among_groups(half, i / 2, i % 2));
+        promote(fresh, [&](int i, int, int part) { return scales[i][part / 2]; });
       }
     }
   }

@@ -2,12 +2,12 @@
 // memory and each slab's sum is added to fp32, so it meets every accumulation mode. fp32 operands take plain FMAs.
 // 4-bit weights are widened without their scales, which multiply each group's sum in fp32.
 #include "core/four_bits.h"
-#include "cuda/odd_runs.cuh"
+#include "cuda/common/odd_runs.cuh"
+#include "cuda/common/widen.cuh"
 #include "cuda/portable/product.h"
 #include "cuda/portable/tile.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::portable {
 namespace {
@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, 3) product(const __grid_constant__ T
       else
         sum_tile<Widened, Total>(tile, sums);
       const auto load = [&](Run& run, int row, int side, int col) {
-        add_runs(run, &sums[row][side * tile.width + col], 1, 0, false);
+        to_floats(run, *reinterpret_cast<const StoredRun*>(&sums[row][side * tile.width + col]), false);
       };
       finish_tile(tile, destination, load, [&](Run& values, int row, int col) {
         if (!by_groups)

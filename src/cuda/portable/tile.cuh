@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/column_terms.h"
-#include "cuda/amax.cuh"
+#include "cuda/common/amax.cuh"
 #include "cuda/portable/tiling.h"
 
 namespace gemm8::detail::portable {
@@ -86,20 +86,26 @@ __device__ __forceinline__ void finish_and_store(const Tile& tile, Load&& load) 
   });
 }
 
-/// Adds up `count` runs that lie `stride` apart. They hold int32 if `integers`, whose sum is exact.
-__device__ __forceinline__ void add_runs(Run& sums, const std::uint32_t* first, int count, int stride, bool integers) {
-  int whole[kRun]{};
+/// A run of sums as they lie in memory: fp32, or int32 where `sums_integers`.
+using StoredRun = Packet<DType::fp32, kRun>;
+
+/// Adds up `count` runs that lie `stride` apart.
+__device__ __forceinline__ StoredRun add_runs(const std::uint32_t* first, int count, int stride, bool integers) {
+  auto sums = *reinterpret_cast<const StoredRun*>(first);
+  for (int part = 1; part < count; ++part) {
+    const auto run = *reinterpret_cast<const StoredRun*>(first + part * stride);
 #pragma unroll
-  for (int part = 0; part < count; ++part) {
-    const auto run = *reinterpret_cast<const Packet<DType::fp32, kRun>*>(first + part * stride);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      whole[i] += static_cast<int>(run.words[i]);
-      sums[i] = part == 0 ? __uint_as_float(run.words[i]) : sums[i] + __uint_as_float(run.words[i]);
-    }
+    for (int i = 0; i < kRun; ++i)
+      sums.words[i] = integers ? sums.words[i] + run.words[i]
+                               : __float_as_uint(__uint_as_float(sums.words[i]) + __uint_as_float(run.words[i]));
   }
+  return sums;
+}
+
+__device__ __forceinline__ void to_floats(Run& sums, const StoredRun& run, bool integers) {
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) sums[i] = integers ? static_cast<float>(whole[i]) : sums[i];
+  for (int i = 0; i < kRun; ++i)
+    sums[i] = integers ? static_cast<float>(static_cast<int>(run.words[i])) : __uint_as_float(run.words[i]);
 }
 
 }  // namespace gemm8::detail::portable

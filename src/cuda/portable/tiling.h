@@ -1,8 +1,8 @@
 // A product cut into tiles, for the kernels that run on any GPU.
 #pragma once
 
+#include "cuda/common/runtime.h"
 #include "cuda/experts/work_list.h"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::portable {
 

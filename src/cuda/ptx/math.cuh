@@ -3,13 +3,6 @@
 
 namespace gemm8::detail::ptx {
 
-/// Relative error 2^-11; exactly +-1 for large arguments.
-__device__ __forceinline__ float tanh_approx(float x) {
-  float y;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 /// Within one unit in the last place, for normal numbers.
 __device__ __forceinline__ float reciprocal_approx(float x) {
   float y;
@@ -22,6 +15,13 @@ __device__ __forceinline__ unsigned mask_and_set(unsigned x, unsigned mask, unsi
   unsigned y;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(y) : "r"(x), "r"(mask), "r"(bits));
   return y;
+}
+
+/// A word's low and high 16 bits. An instruction that takes 16 then reads the high ones without a shift.
+__device__ __forceinline__ ushort2 halves_of(unsigned word) {
+  ushort2 halves;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves.x), "=h"(halves.y) : "r"(word));
+  return halves;
 }
 
 /// A product that stays in its branch. Left alone, the compiler computes every case of a switch and then selects.

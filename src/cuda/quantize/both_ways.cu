@@ -3,10 +3,10 @@
 // a survey leaves each tile's maxima in the scratch memory, and a small kernel combines them.
 #include <algorithm>
 
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/patch.cuh"
 #include "cuda/quantize/two_way_job.cuh"
-#include "cuda/runtime.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

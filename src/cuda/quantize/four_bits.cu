@@ -1,7 +1,7 @@
 // Weights into and out of 4 bits. A thread takes a whole group on the way in, since a weight is rounded only once.
 #include "core/packing.h"
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/runtime.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

@@ -1,10 +1,10 @@
 // The small kernels of a two-way cast: they cut segments into bands, and combine what the tiles found.
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/amax.cuh"
+#include "cuda/common/amax.cuh"
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/two_way_job.cuh"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::cuda {
 namespace {

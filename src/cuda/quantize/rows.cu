@@ -2,10 +2,10 @@
 // row in registers, so x is read once; a longer row is read again, from L2.
 #include <algorithm>
 
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/kernels.h"
 #include "cuda/quantize/run.cuh"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::cuda {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "core/packet.h"
 #include "core/problem.h"
-#include "cuda/amax.cuh"
-#include "cuda/odd_runs.cuh"
+#include "cuda/common/amax.cuh"
+#include "cuda/common/odd_runs.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace gemm8::detail::cuda {

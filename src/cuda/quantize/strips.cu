@@ -1,10 +1,10 @@
 // Quantises a weight by rows, and finds its columns' maxima in the same read. The backward pass then knows their
 // scales, and reads the weight once and not twice. A thread keeps to the same columns, so their maxima stay in its
 // registers.
+#include "cuda/common/runtime.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize/patch.cuh"
 #include "cuda/quantize/two_way_job.cuh"
-#include "cuda/runtime.h"
 
 namespace gemm8::detail::cuda {
 namespace {

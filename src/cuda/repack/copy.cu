@@ -1,8 +1,8 @@
 // Copies between layouts: three kernels near copy speed for the usual reasons to repack, and one for everything else.
 #include "core/packet.h"
+#include "cuda/common/runtime.h"
+#include "cuda/common/widen.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/runtime.h"
-#include "cuda/widen.cuh"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

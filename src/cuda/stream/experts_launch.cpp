@@ -1,10 +1,10 @@
 // Which mixtures `stream_experts` takes, how it shares them out, and its two launches.
 #include <algorithm>
 
+#include "cuda/common/runtime.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/hopper/geometry.h"
-#include "cuda/runtime.h"
 #include "cuda/stream/experts_job.h"
-#include "cuda/tensor_map.h"
 #include "plan/backends.h"
 
 namespace gemm8::detail::cuda {

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/common/runtime.h"
+#include "cuda/common/tensor_map.h"
 #include "cuda/hopper/geometry.h"
-#include "cuda/runtime.h"
 #include "cuda/stream/job.h"
-#include "cuda/tensor_map.h"
 
 namespace gemm8::detail::stream {
 namespace {

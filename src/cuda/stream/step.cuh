@@ -1,9 +1,9 @@
 // The arithmetic of the streaming kernels: one warp multiplies a step of 16 weight rows with tokens of 16 bits.
 #pragma once
 
+#include "cuda/common/widen.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/shared_memory.cuh"
-#include "cuda/widen.cuh"
 
 namespace gemm8::detail::stream {
 

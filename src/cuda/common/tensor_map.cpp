@@ -1,7 +1,7 @@
-#include "cuda/tensor_map.h"
+#include "cuda/common/tensor_map.h"
 
 #include "core/text.h"
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 
 namespace gemm8::detail::cuda {
 

@@ -40,12 +40,11 @@ __device__ __forceinline__ std::uint32_t widen_pair(std::uint32_t bytes) {
   }
 }
 
-/// Four 8-bit values as two pairs. Split like this, the conversion reads the upper half of the word without a shift.
+/// Four 8-bit values as two pairs.
 template <DType From, DType To>
 __device__ __forceinline__ uint2 widen_word(std::uint32_t word) {
-  std::uint16_t low, high;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
-  return {widen_pair<From, To>(low), widen_pair<From, To>(high)};
+  const ushort2 halves = ptx::halves_of(word);
+  return {widen_pair<From, To>(halves.x), widen_pair<From, To>(halves.y)};
 }
 
 }  // namespace gemm8::detail
