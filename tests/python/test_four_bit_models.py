@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import gemm8
 import pretrained
 import tiny_models as tiny
+from gemm8._modules.four_bits import joined
 from support import four_bits
 from support.compare import assert_same_bits
 from support.formats import BF16, FP16, FP32
@@ -80,6 +81,44 @@ def test_a_converted_model_is_fused_and_matches_its_twin(device, family, kind):
     model = tiny.converted(family, device, **OPTIONS[kind])
     tiny.assert_matches_twin(model)
     assert len(tiny.calls(model)) == 6
+
+
+class TwoProjections(torch.nn.Module):
+    def __init__(self, q, k):
+        super().__init__()
+        self.q, self.k = q, k
+        self.unused = torch.nn.Linear(16, 16)  # so that `convert` has a layer to quantise
+
+    def forward(self, x):
+        return self.q(x), self.k(x)
+
+
+def fused_pair(format, device, change=lambda layers: None):
+    layers = [layer_of(format, device, 64, 128) for _ in range(2)]
+    change(layers)
+    return gemm8.convert(TwoProjections(*layers), report=None)
+
+
+@torch.no_grad()
+def assert_matches_its_layers(pair, products=None):
+    x = normal((4, 128), BF16, pair.q.weight_data.device)
+    with tiny.GemmCalls() as calls:
+        results = pair(x)
+    assert products in (None, len(calls.names))
+    for result, layer in zip(results, (pair.q, pair.k), strict=True):
+        assert tiny.distance(result, layer(x)) < 2**-7
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_factor_that_only_one_of_two_fused_layers_has_is_kept(device, index):
+    def give_factor(layers):
+        layers[index].weight_factor = torch.full((64, 1), 0.01, device=device)
+
+    pair = fused_pair(four_bits.INT4, device, give_factor)
+    assert_matches_its_layers(pair)
+    assert [layer.weight_factor is not None for layer in (pair.q, pair.k)] == [index == 0, index == 1]
+    weights = pair.q.quantized_weight, pair.k.quantized_weight
+    assert torch.equal(four_bits.real(joined(weights)), four_bits.real(weights))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What a module needs to hold, join and store 4-bit weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,10 @@ def with_row_factors(weight: Quantized4) -> Quantized4:
 
 
 def joined(weights: Sequence[Quantized4], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Quantized4:
-    """Weights of one layout and one type of scale, as one."""
+    """Weights of one layout and one type of scale, as one. If only some have a factor, that of the others is 1."""
+    if any(weight.factor is not None for weight in weights):
+        one = weights[0].data.new_ones((), dtype=torch.float32)
+        weights = [replace(weight, factor=one) if weight.factor is None else weight for weight in weights]
     members = zip(*(with_row_factors(weight)._tensors() for weight in weights), strict=True)
     return weights[0]._holding([None if each[0] is None else _join_bits(each, join) for each in members])._laid_out()
 

@@ -204,4 +204,6 @@ def _way(layer: Linear) -> tuple[object, ...]:
     scaling = "row" if layer.scaling == "tensor" else layer.scaling
     inputs = (layer.input_scaling, layer.power_of_two, layer.amax_limit, static)
     order = None if layer._order is None else tuple(layer._order.tolist())
-    return data.dtype, data.device, layer.in_features, scaling, layer._layout, layer.weight_scale.dtype, order, *inputs
+    # To join a layer that has no factor with one that has would add a key to its `state_dict`.
+    stored = (layer._layout, layer.weight_scale.dtype, layer._buffers.get("weight_factor") is None)
+    return data.dtype, data.device, layer.in_features, scaling, *stored, order, *inputs
