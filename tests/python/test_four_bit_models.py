@@ -121,6 +121,32 @@ def test_a_factor_that_only_one_of_two_fused_layers_has_is_kept(device, index):
     assert torch.equal(four_bits.real(joined(weights)), four_bits.real(weights))
 
 
+CHANGES = {
+    "attribute": lambda pair, name, value: setattr(pair.k, name, value),
+    "data": lambda pair, name, value: setattr(getattr(pair.k, name), "data", value),
+    "state": lambda pair, name, value: pair.load_state_dict({f"k.{name}": value}, strict=False, assign=True),
+}
+
+
+@pytest.mark.parametrize("way", CHANGES)
+@pytest.mark.parametrize(("format", "name"), [(four_bits.UINT4, "weight_zeros"), (four_bits.NVFP4, "weight_factor")])
+def test_a_fused_block_follows_new_zero_points_and_factors(device, format, name, way):
+    pair = fused_pair(format, device)
+    assert_matches_its_layers(pair, products=1)
+    CHANGES[way](pair, name, getattr(pair.k, name).flip(0))
+    assert_matches_its_layers(pair, products=1 if way == "state" else 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("weight_factor", torch.full((64, 1), 0.01)), ("input_order", torch.arange(128, dtype=torch.int32).flip(0))],
+)
+def test_a_fused_block_follows_a_layer_that_gains_a_tensor(device, name, value):
+    pair = fused_pair(four_bits.INT4, device)
+    setattr(pair.k, name, value.to(device))
+    assert_matches_its_layers(pair)
+
+
 @pytest.mark.slow
 def test_a_compiled_model_matches_the_eager_one(device):
     model = tiny.converted("Qwen2", device, weight_dtype=torch.uint4)

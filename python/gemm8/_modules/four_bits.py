@@ -12,6 +12,7 @@ from gemm8._ops.quantized import LAYOUT_VERSION, Quantized4
 # A module's buffers, in the order of `Quantized4._tensors`.
 BUFFERS = ("weight_data", "weight_scale", "weight_zeros", "weight_factor")
 GRIDS = BUFFERS[1:3]
+EXTRAS = BUFFERS[2:]  # which a weight may lack
 _FORMATS = ("int4", "uint4", "e2m1")
 
 

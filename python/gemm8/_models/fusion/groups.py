@@ -29,12 +29,15 @@ class Group:
         self._alike = False  # whether they all quantise an input in the same way
         self._away = False  # whether any was offloaded or empty
         self._settings: list[object] = []  # what that was judged by
+        self._settings_of = _settings if all(layer._layout is None for layer in layers) else _four_bit_settings
         self._options: list[object] = []
         self.keeps_strides = False  # whether a sum must have those of its residual
         self.widths = [layer.out_features for layer in layers]
         self._weight: tuple[Tensor, Tensor] | None = None
         self._groups: GroupScales | None = None  # the scales of a joined 4-bit weight, as operators take them
         self._slices: list[tuple[Tensor, Tensor]] = []
+        self._extras: list[tuple[Linear, str, Tensor | None]] = []  # each layer's slices of zero points and factors
+        self._extra_offsets: list[int] = []
         self._bias: Tensor | None = None
         self._offsets: list[tuple[int, int]] = []  # of the slices in the joined tensors
         self._bias_offsets: list[int | None] = []
@@ -55,13 +58,14 @@ class Group:
         layers = self.layers
         if len(layers) == 1:
             return
-        self._settings, self._options = list(map(_settings, layers)), list(map(_options, layers))
+        self._settings, self._options = list(map(self._settings_of, layers)), list(map(_options, layers))
         self._away = any(layer.weight_data.is_meta for layer in layers)
         self._alike = not self._away and len(set(map(_way, layers))) == 1
         # A product cannot take a bias for only one of a gate and its partner.
         self._alike &= self._joins or len({layer.bias is None for layer in layers}) == 1
         if not (self._joins and self._alike):
-            self._weight, self._slices, self._bias, self._bias_offsets = None, [], None, []
+            self._forget_weights()
+            self._bias, self._bias_offsets = None, []
             return
         with torch.inference_mode(False), torch.no_grad():
             if self.weight() is None:
@@ -79,7 +83,7 @@ class Group:
         if is_compiling():
             return self._alike and self._options == [_options(layer) for layer in layers]
         # accelerate says when it takes weights away, but not when it brings them back.
-        if self._away or self._settings != list(map(_settings, layers)):
+        if self._away or self._settings != list(map(self._settings_of, layers)):
             if not can_join_now():
                 return False
             self.refresh()
@@ -94,7 +98,18 @@ class Group:
         # Compiled code cannot ask where a tensor lies.
         if not is_compiling() and self._weight is not None and self._offsets != _offsets(self._weight, self._slices):
             return None
-        return self._weight if self._weight is None or self._groups is None else (self._weight[0], self._groups)
+        if self._weight is None or self._groups is None:
+            return self._weight
+        for layer, name, part in self._extras:
+            if layer._buffers[name] is not part:
+                return None
+        if not is_compiling() and self._extra_offsets != self._offsets_of_extras(self._groups):
+            return None
+        return self._weight[0], self._groups
+
+    def _offsets_of_extras(self, groups: GroupScales) -> list[int]:
+        wholes: Any = dict(zip(four_bits.EXTRAS, (groups.zeros, groups.factor)))  # noqa: B905 - faster
+        return [part.data_ptr() - wholes[name].data_ptr() for _, name, part in self._extras if part is not None]
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         """Biases are parameters, which others may write, so they are slices of the joined one too."""
@@ -133,8 +148,11 @@ class Group:
             if bias is not None:
                 bias.data = part
 
+    def _forget_weights(self) -> None:
+        self._weight, self._groups, self._slices, self._extras = None, None, [], []
+
     def _join_weights(self) -> None:
-        self._weight, self._slices = None, []
+        self._forget_weights()
         layers = self.layers
         if layers[0]._layout is not None:
             self._join_four_bits()
@@ -163,7 +181,8 @@ class Group:
                     layer._buffers[name] = part.detach()
         self._weight, self._groups = (whole.data, whole.scale), whole._groups()
         self._slices = [(layer.weight_data, layer.weight_scale) for layer in self.layers]
-        self._offsets = _offsets(self._weight, self._slices)
+        self._extras = [(layer, name, layer._buffers[name]) for layer in self.layers for name in four_bits.EXTRAS]
+        self._offsets, self._extra_offsets = _offsets(self._weight, self._slices), self._offsets_of_extras(self._groups)
 
 
 def can_join_now() -> bool:
@@ -197,6 +216,12 @@ def _settings(layer: Linear) -> tuple[object, ...]:
     """Changes with `_way`, or when a bias comes or goes, and never waits for the device."""
     scale = layer._buffers["input_scale"]
     return _options(layer), None if scale is None else (scale.data_ptr(), version_of(scale), id(scale))
+
+
+def _four_bit_settings(layer: Linear) -> tuple[object, ...]:
+    """Also changes with the order of the input's columns, which layers of 8 bits need not pay to look for."""
+    order = layer._order
+    return _settings(layer), None if order is None else (order.data_ptr(), version_of(order), id(order))
 
 
 def _way(layer: Linear) -> tuple[object, ...]:
