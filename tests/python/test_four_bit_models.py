@@ -163,12 +163,15 @@ def test_groups_of_128_are_the_default_and_clipping_is_searched():
     assert tiny.distance(layer.weight, plain.weight) < 0.97 * tiny.distance(rounded, plain.weight)
 
 
-@every_option
-def test_a_state_fills_a_model_that_was_converted_on_the_meta_device(kind):
+@pytest.mark.parametrize(
+    ("kind", "calibrated"), [*((kind, False) for kind in OPTIONS), ("int4", True), ("nvfp4", True)]
+)
+def test_a_state_fills_a_model_that_was_converted_on_the_meta_device(kind, calibrated):
     def build():
         return torch.nn.Sequential(torch.nn.Linear(200, 72), torch.nn.GELU(), torch.nn.Linear(72, 24))
 
-    model, x = gemm8.convert(build(), report=None, **OPTIONS[kind]), normal((3, 200), FP32, "cpu")
+    x = normal((256, 200), FP32, "cpu")
+    model = gemm8.convert(build(), report=None, samples=[x] if calibrated else None, **OPTIONS[kind])
     with torch.device("meta"):
         empty = gemm8.convert(build(), report=None, **OPTIONS[kind])
     empty.load_state_dict(model.state_dict(), assign=True)

@@ -174,7 +174,9 @@ class Frozen(torch.nn.Module):
             state_dict[own_key] = state_dict.pop(key)
         if scale_key in state_dict and self._layout is None:
             state_dict[scale_key] = self._fitted_scale(state_dict[scale_key])
-        if self.input_scale is None and self.input_scaling is not None and f"{prefix}input_scale" in state_dict:
+        # Beside 4 bits, "auto" leaves inputs in 16 bits only for want of a static scale.
+        may_be_static = self.input_scaling is not None or self._layout is not None
+        if self.input_scale is None and may_be_static and f"{prefix}input_scale" in state_dict:
             self._make_static(torch.ones(1))
         missing: list[str] = []
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
