@@ -258,3 +258,27 @@ REFUSED = {
 def test_bad_calls_are_refused(device, message):
     with pytest.raises(gemm8.Error, match=message):
         REFUSED[message](tokens((3, 64), BF16, device), weight((64, 64), UINT4, device))
+
+
+@pytest.mark.parametrize(
+    ("factor", "found"),
+    [
+        (0.5, "type float"),
+        (torch.ones(1, 1, dtype=torch.float64), "type torch.float64"),
+        (torch.ones(16), "shape [16], but codes is [16, 64]"),
+        (torch.ones(16, 2), "shape [16, 2], but codes is [16, 64]"),
+        (torch.ones(1, 1, 1), "shape [1, 1, 1], but codes is [16, 64]"),
+    ],
+)
+def test_a_bad_factor_is_refused(factor, found):
+    w = weight((16, 64), UINT4, "cpu")
+    with pytest.raises(gemm8.Error) as error:
+        gemm8.Quantized4.from_codes(w.codes(), w.scale, w.dtype, w.group_size, zeros=w.zeros, factor=factor)
+    assert str(error.value).endswith(f"from_codes: factor has {found}. Use a float32 tensor of [1, 1] or [16, 1].")
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (2, 1, 1), (1, 16, 1), (2, 16, 1)])
+def test_a_factor_serves_a_stack_a_matrix_or_a_row(shape):
+    w, factor = weight((2, 16, 64), UINT4, "cpu"), torch.full(shape, 0.5)
+    made = gemm8.Quantized4.from_codes(w.codes(), w.scale, w.dtype, w.group_size, zeros=w.zeros, factor=factor)
+    assert torch.equal(gemm8.dequantize(made), gemm8.dequantize(w) / 2)

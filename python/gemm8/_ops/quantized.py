@@ -107,6 +107,8 @@ class Quantized4(Quantized):
             if not isinstance(given, Tensor) or list(given.shape) != grid:
                 found = f"shape {list(given.shape)}" if isinstance(given, Tensor) else f"type {type(given).__name__}"
                 raise Error(f"{subject} {name} has {found}, but codes is {list(codes.shape)}. Use a tensor of {grid}.")
+        if factor is not None:
+            _check_factor(subject, factor, codes)
         scale, zeros = group_layout(scale), None if zeros is None else group_layout(zeros)
         return Quantized4(pack(codes), scale, FOUR_BIT_FORMATS[dtype], group_size, codes.shape[-1], zeros, factor)
 
@@ -154,6 +156,21 @@ class Quantized4(Quantized):
     def _groups(self) -> GroupScales:
         size = self.group_size or 0
         return GroupScales(self.scale, self.zeros, self.factor, self.format, size, self.k, self.transposed)
+
+
+def _check_factor(subject: str, factor: object, codes: Tensor) -> None:
+    by_row = [*codes.shape[:-1], 1]
+    if not isinstance(factor, Tensor):
+        found = f"type {type(factor).__name__}"
+    elif factor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        found = f"type {factor.dtype}"
+    elif (factor.numel() == 1 and factor.dim() <= len(by_row)) or (
+        factor.dim() == len(by_row) and all(size in (1, most) for size, most in zip(factor.shape, by_row, strict=True))
+    ):
+        return
+    else:
+        found = f"shape {list(factor.shape)}, but codes is {list(codes.shape)}"
+    raise Error(f"{subject} factor has {found}. Use a float32 tensor of {[*codes.shape[:-2], 1, 1]} or {by_row}.")
 
 
 def as_quantized(data: Tensor, scale: Tensor | GroupScales) -> Quantized:
