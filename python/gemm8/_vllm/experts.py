@@ -1,5 +1,6 @@
 """gemm8 as the kernel of vLLM's FP8 experts. It goes in front of the Triton kernel, whose weights it reads in place."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class Experts:
             hidden_states,
             _stack(w1, scales.w1_scale),
             _stack(w2, scales.w2_scale),
-            topk_ids if expert_map is None else expert_map[topk_ids],  # Another GPU's experts become -1.
+            topk_ids if expert_map is None else _local_ids(topk_ids, expert_map),
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             activation=_ACTIVATIONS[activation.value],
             input_scale=scales.a1_scale,
@@ -104,6 +105,17 @@ class _HandOver:
         if output is None or output is fused_expert_output:
             return fused_expert_output
         return output.set_(fused_expert_output)  # type: ignore[call-overload,no-any-return]
+
+
+def _local_ids(ids: Tensor, expert_map: Tensor) -> Tensor:
+    """Another GPU's experts become -1. An id of -1 indexes from the end, where it finds one more -1."""
+    return torch.cat([expert_map, _no_expert(expert_map.dtype, expert_map.device)])[ids]
+
+
+@cache
+def _no_expert(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since filling it is a launch."""
+    return torch.full((1,), -1, dtype=dtype, device=device)
 
 
 def _stack(weights: Tensor, scale: Tensor) -> Quantized:
