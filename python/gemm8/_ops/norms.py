@@ -22,6 +22,8 @@ class LayerNorm(NamedTuple):
     eps: float = 1e-5
 
 
+RmsNorm.__module__ = LayerNorm.__module__ = "gemm8"  # Some stored pickles name this module instead.
+
 Norm = RmsNorm | LayerNorm
 NORM_PARAMETERS = ("norm", "norm_weight", "norm_bias", "norm_eps")
 
