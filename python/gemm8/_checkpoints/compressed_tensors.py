@@ -19,8 +19,8 @@ from gemm8._checkpoints.recipe import (
     integer_recipe,
 )
 from gemm8._error import Error
-from gemm8._modules.scheme import GROUP
 from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import GROUP
 
 _STRATEGIES: dict[str, dict[str, Any]] = {
     "tensor": {"strategy": "tensor"},

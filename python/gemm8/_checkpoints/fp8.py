@@ -3,7 +3,7 @@
 import torch
 
 from gemm8._checkpoints.recipe import Kinds, Reader, Recipe, Settings, expect
-from gemm8._modules.scheme import GROUP
+from gemm8._ops.quantized import GROUP
 
 
 def reader(settings: Settings) -> Reader:

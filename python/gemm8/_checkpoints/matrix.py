@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm8._checkpoints import compressed_packing
 from gemm8._checkpoints.files import WIDE_DTYPES, Stored
-from gemm8._checkpoints.packed import Members, Packed, PackedMatrix
+from gemm8._checkpoints.packed import Members, Packed, PackedMatrix, name_beside
 from gemm8._checkpoints.recipe import Recipe, Settings
 from gemm8._modules import scheme
 from gemm8._ops.quantize import Scaling
@@ -73,11 +73,11 @@ def _inputs(
     weight: Stored, tensors: Mapping[str, Stored], recipe: Recipe, parts: Sequence[int]
 ) -> tuple[scheme.Inputs, tuple[Stored, ...]]:
     """With the tensor that a static scale is from."""
-    static = _first(tensors, _beside(weight.name, "input_scale"), _beside(weight.name, "activation_scale"))
+    static = _first(tensors, name_beside(weight.name, "input_scale"), name_beside(weight.name, "activation_scale"))
     if recipe.inputs != "static" and not (static and recipe.static_if_stored):
         return scheme.Inputs(recipe.inputs, None, recipe.power_of_two, recipe.amax_limit), ()
     if static is None:
-        raise weight.refusal(f"takes a static input scale, but there is no {_beside(weight.name, 'input_scale')}.")
+        raise weight.refusal(f"takes a static input scale, but there is no {name_beside(weight.name, 'input_scale')}.")
     input_scale = _read_scale(static)
     if input_scale.numel() not in (1, len(parts) or 1, *weight.shape[:-2]):
         raise static.refusal(f"has shape {list(static.shape)}. A static scale has one element.")
@@ -91,11 +91,7 @@ def to_store(name: str, weight: Quantized, inputs: scheme.Inputs, settings: Sett
     else:
         scale_name = f"{name}_scale_inv" if settings["quant_method"] == "fp8" else f"{name}_scale"
         tensors = {name: weight.data, scale_name: weight.scale}
-    return tensors if inputs.scale is None else tensors | {_beside(name, "input_scale"): inputs.scale}
-
-
-def _beside(weight: str, member: str) -> str:
-    return weight.removesuffix("weight") + member if weight.endswith("weight") else f"{weight}_{member}"
+    return tensors if inputs.scale is None else tensors | {name_beside(name, "input_scale"): inputs.scale}
 
 
 def _read_scale(stored: Stored) -> Tensor:

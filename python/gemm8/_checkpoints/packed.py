@@ -43,6 +43,11 @@ class Codes(NamedTuple):
     groups: Tensor | None = None  # of each column
 
 
+def name_beside(weight: str, member: str) -> str:
+    """The name of another tensor of the layer whose weight has this name."""
+    return weight.removesuffix("weight") + member if weight.endswith("weight") else f"{weight}_{member}"
+
+
 class Members:
     """Finds the tensors of one matrix, and checks their headers."""
 
@@ -53,7 +58,7 @@ class Members:
         self.found = [self.codes]
 
     def optional(self, member: str, dtypes: Sequence[str] = (), shape: Sequence[int] | None = None) -> Stored | None:
-        stored = self._tensors.get(self._name(member))
+        stored = self._tensors.get(name_beside(self.weight.name, member))
         if stored is not None:
             self.found.append(self.checked(stored, dtypes, shape))
         return stored
@@ -61,7 +66,7 @@ class Members:
     def need(self, member: str, dtypes: Sequence[str], shape: Sequence[int] | None = None) -> Stored:
         stored = self.optional(member, dtypes, shape)
         if stored is None:
-            raise self.codes.refusal(f"has 4 bits, but there is no {self._name(member)}.")
+            raise self.codes.refusal(f"has 4 bits, but there is no {name_beside(self.weight.name, member)}.")
         return stored
 
     def checked(self, stored: Stored, dtypes: Sequence[str], shape: Sequence[int] | None) -> Stored:
@@ -70,10 +75,6 @@ class Members:
         if shape is not None:
             stored.check_shape(shape)
         return stored
-
-    def _name(self, member: str) -> str:
-        name = self.weight.name
-        return name.removesuffix("weight") + member if name.endswith("weight") else f"{name}_{member}"
 
 
 # Checks a matrix's tensors, and returns what reads them onto a device.

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from gemm8._modules.four_bits import joined, with_row_factors
-from gemm8._modules.scheme import GROUP
 from gemm8._ops.quantize import Scaling
-from gemm8._ops.quantized import Quantized4
+from gemm8._ops.quantized import GROUP, Quantized4
 
 # The scaling with a scale for each row, which holds any selection of the rows without loss.
 BY_ROW: dict[Scaling, Scaling] = {"tensor": "row", "row": "row", "block": "group", "group": "group"}

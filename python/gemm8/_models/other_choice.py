@@ -18,7 +18,7 @@ from gemm8._models.replace import quantize_in_place
 from gemm8._models.report import some_of
 from gemm8._modules import offload, scheme
 from gemm8._modules.experts import Experts
-from gemm8._modules.frozen import Frozen
+from gemm8._modules.frozen import STORED, Frozen
 from gemm8._modules.linear import Linear
 from gemm8._ops.layers import InputScaling
 from gemm8._ops.quantize import Scaling
@@ -80,7 +80,7 @@ def _widen(layer: Any, state: dict[str, Tensor], prefix: str) -> bool:
 _ADDED = {
     Experts: ("gate_proj", "up_proj", "down_proj", "activation", "_form"),
     Linear: (
-        *("weight_data", "weight_scale", "weight_zeros", "weight_factor", "input_scale", "input_order"),
+        *STORED,
         *("_subclass", "_layout"),
         *("dtype", "scaling", "input_scaling", "power_of_two", "amax_limit"),
     ),

@@ -12,7 +12,7 @@ from gemm8._modules.storage import held, move_bits, standalone
 from gemm8._ops.quantize import Quantized, Scaling, dequantize, quantize
 from gemm8._ops.quantized import LAYOUT_VERSION, GroupScales, Quantized4, group_layout
 
-_STORED = (*four_bits.BUFFERS, "input_scale", "input_order")
+STORED = (*four_bits.BUFFERS, "input_scale", "input_order")
 
 
 def buffers_of(weight: Quantized, inputs: scheme.Inputs) -> dict[str, Tensor | None]:
@@ -103,7 +103,7 @@ class Frozen(torch.nn.Module):
         return quantized.data, quantized.scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Frozen":
-        stored = {name: self._buffers[name] for name in _STORED if name in self._buffers}
+        stored = {name: self._buffers[name] for name in STORED if name in self._buffers}
         dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
         moved = {name: None if tensor is None else move_bits(tensor, fn) for name, tensor in stored.items()}
         self._buffers.update(dict.fromkeys(stored))

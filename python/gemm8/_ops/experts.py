@@ -14,7 +14,7 @@ from gemm8._ops import gradients
 from gemm8._ops.activations import is_gated
 from gemm8._ops.differentiable import Differentiable
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
-from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, default_dtype, unpack
+from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, as_matrix, default_dtype, unpack
 from gemm8._ops.operator import Operator
 from gemm8._ops.quantize import Quantized
 from gemm8._ops.questions import ask
@@ -115,7 +115,7 @@ def moe(
         expert_weights = _choices("expert_weights", expert_weights, x)
         input_scale = _input_scale(input_scale, x)
         residual = _per_token("residual", residual, x)
-        x = _as_matrix(x)
+        x = as_matrix(x)
 
     options = (input_scaling, activation, hidden_scale, residual, out_dtype)
     arguments = (x, input_scale, *ups, down, down_scale, expert_ids, expert_weights, *options)
@@ -132,16 +132,12 @@ def _check_token_count(x: Tensor) -> None:
         raise Error(f"gemm8.moe: x has shape {list(x.shape)}, which is 2^31 tokens or more. Split the call.")
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
-
-
 def _choices(name: str, choices: Tensor, x: Tensor) -> Tensor:
     if not isinstance(choices, Tensor):
         raise Error(f"gemm8.moe: {name} has type {type(choices).__name__}. Use a torch.Tensor.")
     if choices.dim() != x.dim() or choices.shape[:-1] != x.shape[:-1]:
         raise _misfit(name, choices, x, "Use the leading axes of x, then one for each token's choices.")
-    return _as_matrix(choices)
+    return as_matrix(choices)
 
 
 def _input_scale(scale: Scale, x: Tensor) -> Any:
@@ -159,7 +155,7 @@ def _per_token(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
     sizes = zip(tensor.shape[-2::-1], x.shape[-2::-1], strict=False)
     if tensor.dim() > x.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
         raise _misfit(name, tensor, x, "Use leading axes that broadcast to those of x.")
-    return _as_matrix(tensor.expand(*x.shape[:-1], -1))
+    return as_matrix(tensor.expand(*x.shape[:-1], -1))
 
 
 def _misfit(name: str, tensor: Tensor, x: Tensor, way_out: str) -> Error:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemm8._ops.activate import activate_backward
 from gemm8._ops.differentiable import Arguments, Backward
-from gemm8._ops.operands import Scale
+from gemm8._ops.operands import Scale, as_matrix
 from gemm8._ops.quantize import dequantize
 from gemm8._ops.quantized import GroupScales, as_quantized
 from gemm8._ops.routing import route, row_weights, sum_rows, weights_by_expert
@@ -63,16 +63,12 @@ def _bias_gradients(call: Arguments, name: str, sums: Tensor) -> _Gradients:
 
 def _real_input(call: Arguments, dtype: torch.dtype) -> Tensor:
     """As a matrix. The scale of an input of 16 or 32 bits only says how it was rounded."""
-    return _rows(real(call.x, call.input_scale if call.x.dtype.itemsize == 1 else None, dtype))
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+    return as_matrix(real(call.x, call.input_scale if call.x.dtype.itemsize == 1 else None, dtype))
 
 
 class _Norm:
     def __init__(self, call: Arguments) -> None:
-        x = _rows(call.x).float()
+        x = as_matrix(call.x).float()
         self.centres, self.weight, self.bias = call.norm == "layer", call.norm_weight, call.norm_bias
         if self.centres:
             x = x - x.mean(1, keepdim=True)
@@ -102,7 +98,7 @@ def _first_product(
     call: Arguments, parts: list[_Part], bias_name: str, wanted: Collection[str], grad: Tensor
 ) -> _Gradients:
     """Through the activation, the product and the norm."""
-    tokens, grad, dtype = grad.shape[:-1], _rows(grad), grad.dtype
+    tokens, grad, dtype = grad.shape[:-1], as_matrix(grad), grad.dtype
     for_input = "x" in wanted or "norm_weight" in wanted or "norm_bias" in wanted
     weights = [real(part.data, part.scale, dtype) for part in parts if for_input or call.activation is not None]
     norm = None if call.norm is None else _Norm(call)
@@ -131,7 +127,7 @@ def _linear(call: Arguments, wanted: Collection[str], grad: Tensor) -> _Gradient
 
 
 def _mlp(call: Arguments, wanted: Collection[str], grad: Tensor) -> _Gradients:
-    found = {"down_bias": _rows(grad).sum(0, dtype=torch.float32)} if "down_bias" in wanted else {}
+    found = {"down_bias": as_matrix(grad).sum(0, dtype=torch.float32)} if "down_bias" in wanted else {}
     if any(name not in ("down_bias", "residual") for name in wanted):
         grad_hidden = grad @ real(call.down, call.down_scale, grad.dtype)
         parts = _parts(call, call.up, call.up_scale, call.up_bias)

@@ -38,6 +38,11 @@ def unpack(function: str, name: str, operand: Operand, scale_name: str = "", sca
     return operand, scale
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    """With all axes but the last as its rows. A vector becomes one row."""
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
 def default_dtype(*operands: Tensor) -> torch.dtype:
     """Autocast's type, else that of the first 16- or 32-bit operand, else bfloat16."""
     device_type = "cuda" if operands[0].is_cuda else "cpu"

@@ -9,12 +9,10 @@ from torch import Tensor
 from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantized import FOUR_BIT_FORMATS, Quantized4, as_quantized, empty_groups, group_count, row_bytes
+from gemm8._ops.quantized import FOUR_BIT_FORMATS, GROUP, Quantized4, as_quantized, empty_groups, group_count, row_bytes
 from gemm8._ops.quantized import Quantized as Quantized  # Most of the package finds it here.
 
 Scaling = Literal["tensor", "row", "group", "block"]
-
-_GROUP = 128
 
 
 def quantize(
@@ -54,7 +52,7 @@ def quantize(
             )
         size, name = checked_group_size("quantize", scaling, dtype, group_size), FOUR_BIT_FORMATS[dtype]
         return four_bit_weight(_QUANTIZE_4BIT.call(x, name, size or 0, search_clipping), name, size, x.shape[-1])
-    if search_clipping or group_size not in (None, _GROUP):
+    if search_clipping or group_size not in (None, GROUP):
         raise Error(
             f"gemm8.quantize: dtype is {dtype}, whose groups are of 128 and never clipped. "
             "Leave group_size and search_clipping unset, or use 4 bits."
@@ -120,9 +118,9 @@ def _empty_quantized(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[T
     shape = [1] * x.dim() if scaling == "tensor" else [*x.shape[:-1], 1]
     order = list(range(x.dim()))
     if scaling in ("group", "block"):
-        shape[-1] = (x.shape[-1] + _GROUP - 1) // _GROUP
+        shape[-1] = group_count(x.shape[-1], GROUP)
     if scaling == "block" and x.dim() >= 2:
-        shape[-2] = (x.shape[-2] + _GROUP - 1) // _GROUP
+        shape[-2] = group_count(x.shape[-2], GROUP)
     if scaling == "group":
         order = order[-1:] + order[:-1]
     return x.new_empty(x.shape, dtype=dtype), torch.empty_permuted(shape, order, dtype=torch.float32, device=x.device)

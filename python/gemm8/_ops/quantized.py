@@ -15,7 +15,8 @@ FOUR_BIT_DTYPES = {name: dtype for dtype, name in FOUR_BIT_FORMATS.items()}
 # Of the order of the codes in their bytes. Whatever stores those bytes stores this too.
 LAYOUT_VERSION = 1
 
-_CHUNK = 32  # codes in 16 bytes
+GROUP = 128  # elements that share a scale, along each axis of an 8-bit group or block
+CHUNK = 32  # 4-bit codes in 16 bytes
 _RUN_ALIGNMENT = 16
 
 
@@ -186,13 +187,13 @@ def group_count(k: int, group_size: int | None) -> int:
 
 
 def row_bytes(k: int) -> int:
-    return (k + _CHUNK - 1) // _CHUNK * (_CHUNK // 2)
+    return (k + CHUNK - 1) // CHUNK * (CHUNK // 2)
 
 
 def pack(codes: Tensor) -> Tensor:
     """Byte 2i + h of a chunk holds its codes 16h + i and 16h + i + 8."""
-    padded = torch.nn.functional.pad(codes & 15, (0, -codes.shape[-1] % _CHUNK))
-    low, high = padded.unflatten(-1, (padded.shape[-1] // _CHUNK, 2, 2, 8)).unbind(-2)
+    padded = torch.nn.functional.pad(codes & 15, (0, -codes.shape[-1] % CHUNK))
+    low, high = padded.unflatten(-1, (padded.shape[-1] // CHUNK, 2, 2, 8)).unbind(-2)
     pairs: Tensor = low | high << 4
     return pairs.mT.contiguous().flatten(-3)
 

@@ -9,7 +9,7 @@ import torch
 
 from gemm8._checkpoints.formats import Recipe, find_format
 from gemm8._error import Error
-from gemm8._modules.scheme import GROUP
+from gemm8._ops.quantized import GROUP
 from gemm8._tuning.workload import Layer
 
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from gemm8._ops.experts import moe
 from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import GROUP
+from gemm8._ops.routing import MOST_EXPERTS
 from gemm8._vllm import products, report
-from gemm8._vllm.linears import BLOCK, why_not_blocks
+from gemm8._vllm.linears import why_not_blocks
 
-_MOST_EXPERTS = 1024
 _ACTIVATIONS: dict[str, Any] = {
     "silu": "swiglu",
     "gelu": "geglu_erf",
@@ -36,10 +37,10 @@ def why_not(config: Any, weight_key: Any, input_key: Any) -> str | None:
         return f"the activation {config.activation.value}"
     if config.has_bias or any(each is not None for each in (config.swiglu_limit, config.swiglu_alpha)):
         return "experts with a bias or a clamp"
-    if config.num_local_experts > _MOST_EXPERTS:
-        return f"more than {_MOST_EXPERTS} experts"
+    if config.num_local_experts > MOST_EXPERTS:
+        return f"more than {MOST_EXPERTS} experts"
     if input_key.scale.group_shape.is_per_group():
-        if config.intermediate_size_per_partition % BLOCK:
+        if config.intermediate_size_per_partition % GROUP:
             return "shards that split a block"
         return why_not_blocks(weight_key, input_key)
     return None

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from gemm8._checkpoints.packed import nibbles
-from gemm8._ops.quantized import pack
+from gemm8._ops.quantized import CHUNK, GROUP, pack
 from gemm8._vllm import products, report
 
-BLOCK = 128
-_CHUNK = 32  # 4-bit codes in 16 bytes
 _ALIGNMENT = 16  # With other sizes gemm8 would copy the weights in every call, where vLLM pads them once.
 
 
@@ -119,7 +117,7 @@ class Int4(Kernel):
             return "4-bit weights with 8-bit inputs"
         if getattr(config, "has_g_idx", False):
             return "reordered columns (desc_act)"
-        if config.group_size not in (-1, 32, 64, 128) or k % max(config.group_size, _CHUNK):
+        if config.group_size not in (-1, 32, 64, 128) or k % max(config.group_size, CHUNK):
             return "groups that are not whole, or not of 32, 64 or 128"
         return _why_not_shape((n,))
 
@@ -146,8 +144,8 @@ def why_not_blocks(weight_key: Any, input_key: Any) -> str | None:
     from vllm.config import get_current_vllm_config
 
     shapes = tuple(weight_key.scale.group_shape), tuple(input_key.scale.group_shape)
-    if shapes != ((BLOCK, BLOCK), (1, BLOCK)):
-        return f"blocks that are not {BLOCK} x {BLOCK}"
+    if shapes != ((GROUP, GROUP), (1, GROUP)):
+        return f"blocks that are not {GROUP} x {GROUP}"
     if getattr(get_current_vllm_config().quant_config, "is_scale_e8m0", False):
         return "scales in e8m0"
     return None

@@ -3,6 +3,7 @@ import math
 from torch import Tensor
 
 from gemm8._error import Error
+from gemm8._ops.quantized import GROUP, group_count
 
 
 def as_vector(scale: Tensor, length: int) -> Tensor:
@@ -23,4 +24,4 @@ def laid_out(name: str, values: Tensor, *shapes: tuple[int, ...]) -> Tensor:
 
 def groups_in(length: int) -> int:
     """How many scales cover that many elements, at one for every 128."""
-    return (length + 127) // 128
+    return group_count(length, GROUP)

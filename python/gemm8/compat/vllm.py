@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gemm8 import Error, Quantized, quantize, scaled_mm
 from gemm8._ops.experts import routed_mm
-from gemm8._ops.operands import SIZE_LIMIT
+from gemm8._ops.operands import SIZE_LIMIT, as_matrix
 from gemm8.compat._calls import (
     DropInAssertionError,
     check_device,
@@ -134,7 +134,7 @@ def _rows(a: Tensor, b: Tensor) -> Tensor:
     check_sizes(b=b)
     if a.dim() == 0:
         check_matrices(a=a)
-    return a.unsqueeze(0).flatten(0, -2)
+    return as_matrix(a)
 
 
 @drop_in(DropInAssertionError)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gemm8._error import Error
 from gemm8._ops.matmul import scaled_mm
-from gemm8._ops.operands import default_dtype
+from gemm8._ops.operands import as_matrix, default_dtype
 from gemm8._ops.quantize import Quantized
 from gemm8.training import _delayed, _shared
 from gemm8.training._cast import BothWays, quantize_both_ways
@@ -34,7 +34,7 @@ def linear(
         return _sharded.linear(x, weight, bias, lambda x, weight: linear(x, weight, None, recipe, *state))
     # Inside the function, grad mode is always off.
     keep_input = weight.requires_grad and torch.is_grad_enabled()
-    tokens = x.unsqueeze(0).flatten(0, -2)
+    tokens = as_matrix(x)
     x8 = _shared.cast_once(x, tokens, weight, recipe.scaling, keep_input) if scales is None else None
     out: Tensor = _Products.apply(tokens, weight, bias, recipe, keep_input, scales, history, x8)  # type: ignore[no-untyped-call]
     return out.view(*x.shape[:-1], weight.shape[0])

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from gemm8._modules import four_bits, offload, scheme
 from gemm8._modules.linear import Linear
-from gemm8._ops.quantized import GroupScales
+from gemm8._ops.quantized import GROUP, GroupScales
 
 # Attention kernels want each slice of the result to start on a multiple of 16 bytes.
 _ROW_STEP = 8
@@ -158,7 +158,7 @@ class Group:
             self._join_four_bits()
             return
         scaling = "row" if layers[0].scaling == "tensor" else layers[0].scaling
-        ragged = scaling == "block" and any(width % scheme.GROUP for width in self.widths[:-1])
+        ragged = scaling == "block" and any(width % GROUP for width in self.widths[:-1])
         if ragged or any(width % _ROW_STEP for width in self.widths):
             return
         scales = [layer.weight_scale.expand(scheme.scale_shape(layer.weight_data.shape, scaling)) for layer in layers]
