@@ -10,8 +10,7 @@ from torch import Tensor
 from gemm8._checkpoints import rows
 from gemm8._checkpoints.matrix import DTYPES, StoredMatrix
 from gemm8._modules import scheme
-from gemm8._ops.quantize import Quantized
-from gemm8._ops.quantized import Quantized4
+from gemm8._ops.quantized import Quantized, Quantized4
 
 # A file may hold all experts in a tensor or two, which are then read once.
 _MATRICES_KEPT = 2

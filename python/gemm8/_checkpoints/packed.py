@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gemm8._checkpoints.files import Stored
-from gemm8._checkpoints.recipe import FourBits, Recipe
+from gemm8._checkpoints.recipe import Recipe
 from gemm8._modules import scheme
 from gemm8._ops.quantized import FOUR_BIT_DTYPES, Quantized4, group_count
 
@@ -75,10 +75,6 @@ class Members:
         if shape is not None:
             stored.check_shape(shape)
         return stored
-
-
-# Checks a matrix's tensors, and returns what reads them onto a device.
-Unpacker = Callable[[Members, FourBits], Callable[[Any], Codes]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,8 @@ Settings = dict[str, Any]
 class FourBits(NamedTuple):
     format: str  # as in `Quantized4`
     group_size: int | None
-    unpacker: Any = None  # a `packed.Unpacker`, for one that is being loaded
+    # For loading: given a matrix's `packed.Members` and this, it checks them and returns what reads them onto a device.
+    unpacker: Any = None
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from gemm8._modules.experts import Experts, stacked
 from gemm8._modules.experts_probe import activation_of, form_of
 from gemm8._modules.linear import Linear
 from gemm8._modules.storage import aligned
-from gemm8._ops.quantize import Quantized, checked_group_size, empty_4bit, four_bit_weight, quantize
-from gemm8._ops.quantized import FOUR_BIT_FORMATS
+from gemm8._ops.quantize import checked_group_size, empty_4bit, four_bit_weight, quantize
+from gemm8._ops.quantized import FOUR_BIT_FORMATS, Quantized
 
 Parts = Mapping[str, scheme.FrozenWeight]  # a linear layer's "weight", or each part of a module of experts
 

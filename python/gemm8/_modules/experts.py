@@ -14,8 +14,8 @@ from gemm8._modules.frozen import Frozen
 from gemm8._ops.experts import grouped_mm, moe
 from gemm8._ops.gradients import real, real_transpose
 from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized, Scaling
-from gemm8._ops.quantized import Quantized4
+from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import Quantized, Quantized4
 
 
 def stacked(weights: Iterable[Quantized], count: int, scaling: Scaling) -> Quantized:

@@ -9,8 +9,8 @@ from torch import Tensor
 from gemm8._error import Error
 from gemm8._modules import four_bits, offload, promise, scheme
 from gemm8._modules.storage import held, move_bits, standalone
-from gemm8._ops.quantize import Quantized, Scaling, dequantize, quantize
-from gemm8._ops.quantized import LAYOUT_VERSION, GroupScales, Quantized4, group_layout
+from gemm8._ops.quantize import Scaling, dequantize, quantize
+from gemm8._ops.quantized import LAYOUT_VERSION, GroupScales, Quantized, Quantized4, group_layout
 
 STORED = (*four_bits.BUFFERS, "input_scale", "input_order")
 

@@ -15,8 +15,8 @@ from gemm8._modules.real_weight import READ_ONLY, RealWeight
 from gemm8._ops.gradients import real
 from gemm8._ops.layers import InputScaling
 from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized, Scaling
-from gemm8._ops.quantized import Quantized4
+from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import Quantized, Quantized4
 
 
 class Linear(Frozen, torch.nn.Linear):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gemm8._error import Error
 from gemm8._ops.layers import InputScaling
-from gemm8._ops.quantize import Quantized, Scaling, checked_group_size
-from gemm8._ops.quantized import FOUR_BIT_FORMATS, GROUP
+from gemm8._ops.quantize import Scaling, checked_group_size
+from gemm8._ops.quantized import FOUR_BIT_FORMATS, GROUP, Quantized
 
 SCALINGS: tuple[Scaling, ...] = get_args(Scaling)
 NARROW_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)

@@ -16,7 +16,7 @@ from gemm8._ops.differentiable import Differentiable
 from gemm8._ops.layers import Bias, InputScaling, Weight, split_pair, unpack_weight
 from gemm8._ops.operands import SIZE_LIMIT, Accumulate, Activation, Operand, Scale, as_matrix, default_dtype, unpack
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized
 from gemm8._ops.questions import ask
 
 

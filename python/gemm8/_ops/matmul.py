@@ -12,7 +12,7 @@ from gemm8._ops.activations import is_gated
 from gemm8._ops.experts import ask_grouped_planner
 from gemm8._ops.operands import Accumulate, Activation, Operand, Scale, default_dtype, unpack
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized
 from gemm8._ops.questions import ask
 
 Backend = Literal["auto", "native", "cublaslt"]

@@ -9,8 +9,16 @@ from torch import Tensor
 from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantized import FOUR_BIT_FORMATS, GROUP, Quantized4, as_quantized, empty_groups, group_count, row_bytes
-from gemm8._ops.quantized import Quantized as Quantized  # Most of the package finds it here.
+from gemm8._ops.quantized import (
+    FOUR_BIT_FORMATS,
+    GROUP,
+    Quantized,
+    Quantized4,
+    as_quantized,
+    empty_groups,
+    group_count,
+    row_bytes,
+)
 
 Scaling = Literal["tensor", "row", "group", "block"]
 
@@ -113,7 +121,7 @@ def rms_norm_quantize(
     return Quantized(*_ADD_RMS_NORM_QUANTIZE.call(x, weight, eps, scaling, residual))
 
 
-def _empty_quantized(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def empty_quantized(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Results with the shapes and strides that the binding allocates, for sizes that may be symbolic."""
     shape = [1] * x.dim() if scaling == "tensor" else [*x.shape[:-1], 1]
     order = list(range(x.dim()))
@@ -150,14 +158,14 @@ def _empty_real(call: SimpleNamespace) -> Tensor:
 
 
 def _empty_norm(call: SimpleNamespace) -> tuple[Tensor, Tensor]:
-    return _empty_quantized(call.x, call.scaling, torch.float8_e4m3fn)
+    return empty_quantized(call.x, call.scaling, torch.float8_e4m3fn)
 
 
 _QUANTIZE = Operator(
     "quantize",
     _core.quantize,
     "(Tensor, Tensor)",
-    lambda call: _empty_quantized(call.x, call.scaling, call.dtype),
+    lambda call: empty_quantized(call.x, call.scaling, call.dtype),
     without=("scale", "out"),
 )
 _QUANTIZE_STATIC = Operator(

@@ -13,8 +13,8 @@ from gemm8 import _core
 from gemm8._ops import planner
 from gemm8._ops.matmul import ask_planner
 from gemm8._ops.operands import Accumulate, Operand, Scale, unpack
-from gemm8._ops.quantize import Quantized, Scaling, quantize
-from gemm8._ops.quantized import FOUR_BIT_DTYPES, FOUR_BIT_FORMATS
+from gemm8._ops.quantize import Scaling, quantize
+from gemm8._ops.quantized import FOUR_BIT_DTYPES, FOUR_BIT_FORMATS, Quantized
 from gemm8._timing import data
 
 DTYPES = {

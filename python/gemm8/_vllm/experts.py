@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm8._ops.experts import moe
-from gemm8._ops.quantize import Quantized
-from gemm8._ops.quantized import GROUP
+from gemm8._ops.quantized import GROUP, Quantized
 from gemm8._ops.routing import MOST_EXPERTS
 from gemm8._vllm import products, report
 from gemm8._vllm.linears import why_not_blocks

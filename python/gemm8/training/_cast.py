@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantize import Quantized, Scaling, _empty_quantized
+from gemm8._ops.quantize import Scaling, empty_quantized
+from gemm8._ops.quantized import Quantized
 
 _ROW_ALIGNMENT = 128
 
@@ -86,7 +87,7 @@ def empty_way(
         strides = (pitch, 1) if x.dim() == 2 else (pitch * torch.sym_max(x.shape[1], 1), pitch, 1)
         data = x.new_empty_strided(x.shape, strides, dtype=dtype)
         if scaled:
-            _, scale = _empty_quantized(x, scaling, dtype)
+            _, scale = empty_quantized(x, scaling, dtype)
     return data, scale
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gemm8._ops.experts import grouped_mm
 from gemm8._ops.matmul import segment_sums
 from gemm8._ops.operands import default_dtype
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized
 from gemm8._ops.routing import Routing, sum_rows
 from gemm8.training._cast import quantize_segments
 from gemm8.training._products import refuse_second_derivative

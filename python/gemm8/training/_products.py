@@ -16,7 +16,7 @@ from torch import Tensor
 from gemm8._error import Error
 from gemm8._ops.matmul import scaled_mm
 from gemm8._ops.operands import as_matrix, default_dtype
-from gemm8._ops.quantize import Quantized
+from gemm8._ops.quantized import Quantized
 from gemm8.training import _delayed, _shared
 from gemm8.training._cast import BothWays, quantize_both_ways
 from gemm8.training._recipe import Recipe

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gemm8 import _core
 from gemm8._ops.operator import Operator
-from gemm8._ops.quantize import Quantized, Scaling
+from gemm8._ops.quantize import Scaling
+from gemm8._ops.quantized import Quantized
 from gemm8.training._cast import empty_way
 from gemm8.training._recipe import E4M3
 
