@@ -196,6 +196,53 @@ def test_experts_joined_projections_and_biases(device, tmp_path, family, name):
     tiny.assert_same_state(load(tmp_path / "saved"), model)
 
 
+@pytest.mark.parametrize("factors", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 1), (1, 2, 4)], ids=str)
+@pytest.mark.parametrize("family", ["NomicBert", "Phi3"])
+def test_joined_projections_save_their_nvfp4_factors_even_where_they_tie(tmp_path, family, factors):
+    """NomicBert's are joined only in the file, and Phi3's in the model too."""
+    model = gemm8.convert(tiny.small(family, task=""), report=None, **OPTIONS["nvfp4"])
+    attention = model.layers[0].self_attn
+    if family == "Phi3":
+        parts = attention.qkv_proj.weight_factor.chunk(3)
+    else:
+        parts = [layer.weight_factor for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    for layer in tiny.layers(model).values():
+        layer.weight_factor.fill_(2**-14)
+    for part, factor in zip(parts, factors, strict=True):
+        part *= factor
+    model.save_pretrained(tmp_path)
+    tiny.assert_same_state(load(tmp_path), model)
+
+
+def test_an_nvfp4_factor_moves_by_at_most_one_bit_and_only_in_the_first_save(tmp_path):
+    """The format holds its reciprocal, and some float32 numbers are the reciprocal of none."""
+    model = tiny.converted(**OPTIONS["nvfp4"])
+    model.save_pretrained(tmp_path / "first")
+    first = load(tmp_path / "first")
+    for name, layer in tiny.layers(model).items():
+        before, after = (each.weight_factor.view(torch.int32) for each in (layer, first.get_submodule(name)))
+        assert (before - after).abs().max() <= 1
+    first.save_pretrained(tmp_path / "second")
+    tiny.assert_same_state(load(tmp_path / "second"), first)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "skip", "phrase"),
+    [
+        ("Llama", "nvfp4", [], "factors that differ within a projection"),
+        ("Llama", "mxfp4", [], "a factor beside MXFP4"),
+        ("GptOss", "mxfp4", ["*self_attn*"], "a factor beside MXFP4"),
+    ],
+)
+def test_factors_that_no_format_holds_are_not_saved(tmp_path, family, kind, skip, phrase):
+    model = gemm8.convert(tiny.small(family), report=None, skip=skip, **OPTIONS[kind])
+    mlp = model.model.layers[0].mlp
+    layer = getattr(mlp, "experts", mlp).up_proj
+    layer.weight_factor = torch.rand(*layer.weight_data.shape[:-1], 1)
+    with pytest.raises(gemm8.Error, match=phrase):
+        model.save_pretrained(tmp_path)
+
+
 def test_gradients_return_to_the_inputs_own_order(tmp_path):
     checkpoint, wide = publish(tiny.make(num_hidden_layers=1), tmp_path, *FORMATS["actorder"])
     x = torch.randn(3, 256, dtype=BF16, requires_grad=True)

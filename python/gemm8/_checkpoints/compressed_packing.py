@@ -1,6 +1,6 @@
 """The tensors of a 4-bit matrix in `compressed-tensors`: codes along K, in words for integers and bytes for floats."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm8._checkpoints import packed
 from gemm8._checkpoints.packed import FLOAT_SCALES, Codes, Members, Packed, Tensors, from_nibbles, nibbles
-from gemm8._checkpoints.recipe import FourBits, Settings
+from gemm8._checkpoints.recipe import FourBits, Settings, unsavable
 from gemm8._ops.quantized import Quantized4, group_count
 
 _ZERO = 8  # of symmetric codes
@@ -67,7 +67,7 @@ def read_floats(members: Members, kind: FourBits) -> Callable[[Any], Codes]:
     )
 
 
-def to_store(name: str, weight: Quantized4, order: Tensor | None) -> dict[str, Tensor]:
+def to_store(name: str, weight: Quantized4, order: Tensor | None, parts: Sequence[int]) -> dict[str, Tensor]:
     codes, scale, tensors = weight.codes(), weight.scale, {}
     if order is not None:
         places = order.argsort()
@@ -78,8 +78,21 @@ def to_store(name: str, weight: Quantized4, order: Tensor | None) -> dict[str, T
     if weight.zeros is not None:
         tensors["zero_point"] = from_nibbles(weight.zeros, torch.int32, 0)
     if weight.group_size == 16:
-        tensors["global_scale"] = torch.ones(1) if weight.factor is None else 1 / weight.factor.unique_consecutive()
+        tensors["global_scale"] = 1 / _factors_of_parts(name, weight, parts)
+    elif weight.format == "e2m1":
+        packed.check_mxfp4(name, weight)
     elif weight.factor is not None:
         scale = scale.float() * weight.factor
     tensors["scale"] = (scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale).contiguous()
     return {f"{name}_{member}": tensor for member, tensor in tensors.items()}
+
+
+def _factors_of_parts(name: str, weight: Quantized4, parts: Sequence[int]) -> Tensor:
+    """As `packed.nvfp4_factor` reads them: one for the matrix, or one for each part, even where two are equal."""
+    if weight.factor is None:
+        return torch.ones(1)
+    by_row = weight.factor.expand(weight.shape[0], 1).flatten()
+    for runs in ([by_row], by_row.split(list(parts) or len(by_row))):
+        if all((run == run[0]).all() for run in runs):
+            return torch.stack([run[0] for run in runs])
+    raise unsavable(name, "NVFP4 factors that differ within a projection")

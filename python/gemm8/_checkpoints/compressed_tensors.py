@@ -17,8 +17,8 @@ from gemm8._checkpoints.recipe import (
     UnsupportedError,
     expect,
     integer_recipe,
+    unsavable,
 )
-from gemm8._error import Error
 from gemm8._ops.quantize import Scaling
 from gemm8._ops.quantized import GROUP
 
@@ -118,7 +118,7 @@ def describe(kinds: Kinds, others: list[str]) -> Settings:
 def _group(dtype: torch.dtype, recipe: Recipe, layer: str) -> Settings:
     if dtype == torch.float8_e5m2 or recipe.power_of_two or recipe.amax_limit is not None:
         trait = "an e5m2 weight" if dtype == torch.float8_e5m2 else "power_of_two or amax_limit in this model"
-        raise Error(f"gemm8: no published format holds {layer}, with {trait}. Save the model's state_dict() instead.")
+        raise unsavable(layer, trait)
     kind = "int" if dtype == torch.int8 else "float"
     shared = {"num_bits": 8, "type": kind, "symmetric": True}
     weights = {**shared, "dynamic": False, **_STRATEGIES[recipe.scaling]}

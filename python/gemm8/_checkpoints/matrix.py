@@ -84,10 +84,12 @@ def _inputs(
     return scheme.Inputs("tensor", input_scale.max()), (static,)
 
 
-def to_store(name: str, weight: Quantized, inputs: scheme.Inputs, settings: Settings) -> dict[str, Tensor]:
-    """The tensors of the weight with this name, in the format that has these settings."""
+def to_store(
+    name: str, weight: Quantized, inputs: scheme.Inputs, settings: Settings, parts: Sequence[int] = ()
+) -> dict[str, Tensor]:
+    """The named weight's tensors, in the format that has these settings. `parts` are as in `find_matrix`."""
     if isinstance(weight, Quantized4):
-        tensors = compressed_packing.to_store(name, weight, inputs.order)
+        tensors = compressed_packing.to_store(name, weight, inputs.order, parts)
     else:
         scale_name = f"{name}_scale_inv" if settings["quant_method"] == "fp8" else f"{name}_scale"
         tensors = {name: weight.data, scale_name: weight.scale}

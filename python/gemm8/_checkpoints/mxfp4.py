@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm8._checkpoints.packed import Codes, Members, Packed, Tensors, from_nibbles, named, nibbles
+from gemm8._checkpoints.packed import Codes, Members, Packed, Tensors, check_mxfp4, from_nibbles, named, nibbles
 from gemm8._checkpoints.recipe import FourBits, Reader, Recipe, Settings
 from gemm8._ops.quantized import Quantized4
 
@@ -40,5 +40,6 @@ def describe(others: list[str]) -> Settings:
 
 
 def to_store(name: str, weight: Quantized4) -> dict[str, Tensor]:
+    check_mxfp4(name, weight)
     blocks = from_nibbles(weight.codes(), torch.uint8).unflatten(-1, (-1, BLOCK // 2))
     return {f"{name}_blocks": blocks, f"{name}_scales": weight.scale.view(torch.uint8).contiguous()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gemm8._checkpoints.files import Stored
-from gemm8._checkpoints.recipe import Recipe
+from gemm8._checkpoints.recipe import Recipe, unsavable
 from gemm8._modules import scheme
 from gemm8._ops.quantized import FOUR_BIT_DTYPES, Quantized4, group_count
 
@@ -140,3 +140,9 @@ def nvfp4_factor(members: Members, member: str) -> Callable[[Any], Tensor]:
         raise stored.refusal(f"has shape {list(stored.shape)}. It is one number for a matrix.")
     heights = torch.tensor(members.parts if count > 1 else [rows])
     return lambda device: stored.read().flatten().repeat_interleave(heights)[:, None].to(device)
+
+
+def check_mxfp4(name: str, weight: Quantized4) -> None:
+    """Its formats have no place for a factor, and their scales are powers of two, which cannot take one in."""
+    if weight.factor is not None:
+        raise unsavable(name, "a factor beside MXFP4 scales")

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from gemm8._error import Error
 from gemm8._ops.quantize import Scaling
 
 Settings = dict[str, Any]
@@ -53,3 +54,7 @@ def expect(settings: Settings, key: str, *choices: Any) -> Any:
         known = ", ".join(repr(choice) for choice in choices if choice is not None) or "only checkpoints without it"
         raise UnsupportedError(f"{key} is {value!r}, but gemm8 reads {known}.")
     return value
+
+
+def unsavable(layer: str, trait: str) -> Error:
+    return Error(f"gemm8: no published format holds {layer}, with {trait}. Save the model's state_dict() instead.")

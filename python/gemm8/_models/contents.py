@@ -103,7 +103,7 @@ class Contents:
         tensor.check_shape(k_last(expected, flipped))
         transposed = flipped != (form is not None and form.transposed)
         matrix = self._matrix(
-            self._name(target), tensor, _joined_parts(name, tensor.shape[0], self._model.config), transposed
+            self._name(target), tensor, joined_parts(name, tensor.shape[0], self._model.config), transposed
         )
         numbering = Numbering([matrix], [matrix.shape])
         self._add_rows(target, numbering, numbering.stand_in(0))
@@ -203,7 +203,7 @@ def _lacking(example: Stored, name: str, count: int) -> Exception:
     return refusal(example.file.parent, f"its files lack {name}, and config.json has {count} experts.")
 
 
-def _joined_parts(layer: str, rows: int, config: Any) -> list[int]:
+def joined_parts(layer: str, rows: int, config: Any) -> list[int]:
     """The heights of the projections that a model keeps joined, and that an exporter may have scaled apart."""
     if layer.endswith("gate_up_proj") and rows % 2 == 0:
         return [rows // 2] * 2

@@ -15,6 +15,7 @@ from gemm8._checkpoints.formats import describe
 from gemm8._checkpoints.matrix import to_store
 from gemm8._checkpoints.recipe import FourBits, Recipe, Settings
 from gemm8._models import linears
+from gemm8._models.contents import joined_parts
 from gemm8._models.naming import Naming, reverted, transposes
 from gemm8._modules import four_bits, offload, scheme
 from gemm8._modules.experts import Experts
@@ -104,13 +105,22 @@ def export(model: Any, transforms: Sequence[Any]) -> tuple[dict[str, Tensor], Se
     settings = describe({kind: list(layers) for kind, layers in kinds.items()}, _unquantized(model, renamings, state))
     for name, (pieces, scale, inputs) in matrices.items():
         if scale is None:  # Its codes are packed anew, and so leave the device one matrix at a time.
-            stored = to_store(name, rows.four_bit_rows(pieces, _Weight.in_four_bits), inputs, settings)
+            packed = rows.four_bit_rows(pieces, _Weight.in_four_bits)
+            stored = to_store(name, packed, inputs, settings, _heights(pieces, model.config))
             state |= {key: tensor.to("cpu", copy=True) for key, tensor in stored.items()}
             continue
         parts = [piece.of(piece.source.data) for piece in pieces]
         data = standalone(parts[0]) if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
         state |= to_store(name, Quantized(data, scale), inputs, settings)
     return state, settings
+
+
+def _heights(pieces: Sequence[rows.Piece], config: Any) -> list[int]:
+    """Of the projections in a stored matrix, as loading will find them."""
+    heights, source = [len(piece.rows) for piece in pieces], pieces[0].source
+    if len(pieces) > 1:
+        return heights
+    return joined_parts(source.layer, heights[0], config) if heights[0] == source.data.shape[-2] else []
 
 
 def _is_like_gpt_oss(weight: _Weight, forms: Mapping[str, Form]) -> bool:
@@ -221,6 +231,8 @@ def _joined(pieces: list[rows.Piece]) -> _Matrix | None:
         orders = [piece.source.order_of(piece) for piece in pieces]
         if orders[0] is not None and not all(torch.equal(orders[0], each) for each in orders):
             return None
+        if len(set(sources)) < len(sources) and _nvfp4_factors_differ(pieces):  # Each would not be one run of rows.
+            return None
         return _Matrix(pieces, None, scheme.Inputs(scale=static, order=orders[0]))
     scales = [piece.scales(piece.source.scale, scaling, piece.source.data.shape[-2]) for piece in pieces]
     if scaling == "tensor" and len(set(sources)) == len(sources):  # A joined matrix has a scale for each part.
@@ -231,6 +243,13 @@ def _joined(pieces: list[rows.Piece]) -> _Matrix | None:
         return None
     inputs = scheme.Inputs(scale=None if static is None else static.clone())
     return _Matrix(pieces, grid.clone(memory_format=torch.contiguous_format), inputs)
+
+
+def _nvfp4_factors_differ(pieces: Sequence[rows.Piece]) -> bool:
+    if pieces[0].source.frozen._layout.group_size != 16:
+        return False
+    factor = rows.four_bit_rows(pieces, _Weight.in_four_bits).factor
+    return factor is not None and len(factor.unique()) > 1
 
 
 def _stored_names(model: Any, renamings: Sequence[Any], names: Sequence[str]) -> dict[str, str]:
