@@ -52,7 +52,8 @@ add_library(gemm8 SHARED
   src/plan/sequence.cpp
   src/plan/steps.cpp
   src/plan/tuning.cpp
-  src/plan/tuning_file.cpp)
+  src/plan/tuning_file.cpp
+  src/plan/widened_weights.cpp)
 add_library(gemm8::gemm8 ALIAS gemm8)
 target_compile_features(gemm8 PUBLIC cxx_std_20)
 target_include_directories(gemm8 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

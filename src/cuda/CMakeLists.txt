@@ -13,7 +13,8 @@ add_library(gemm8_portable_kernels OBJECT
   quantize/rows.cu
   quantize/strips.cu
   quantize/tiles.cu
-  repack/copy.cu)
+  repack/copy.cu
+  repack/widen_codes.cu)
 
 add_library(gemm8_hopper_kernels OBJECT
   hopper/menu/four_bits_bf16.cu

@@ -26,6 +26,7 @@ void launch(const Mixing&, const Context&) { refuse_cuda(); }
 std::size_t scratch_bytes(const Packing&) { refuse_cuda(); }
 void launch(const Packing&, const Context&) { refuse_cuda(); }
 void restore(const Copy&, const Context&) { refuse_cuda(); }
+void widen_codes(const Copy&, const Matrix&, const Context&) { refuse_cuda(); }
 bool can_stream(const Mixture&, const DeviceInfo&) { return false; }
 bool gains_by_streaming(const Mixture&) { refuse_cuda(); }
 std::size_t scratch_bytes(const Mixture&) { refuse_cuda(); }

@@ -23,7 +23,7 @@ std::size_t most_bytes(const Operation& operation, const DeviceInfo& device) {
 
 /// Fewer rows need no copy that more rows do not, but they may take another kernel. So beside the copies, this counts
 /// the most that any kernel could want.
-std::size_t most_bytes(Problem problem, const DeviceInfo& device) {
+std::size_t most_bytes_with_its_copies(Problem problem, const DeviceInfo& device) {
   if (problem.empty()) return 0;
   WorkspaceLayout extra;
   if (problem.out_group_scales.present) {  // for a kernel that leaves them to a second launch
@@ -37,6 +37,15 @@ std::size_t most_bytes(Problem problem, const DeviceInfo& device) {
       scratch = std::max(scratch, kernel->scratch_bytes(repacked));
   extra.reserve(scratch);
   return planned_bytes(problem, device) + extra.bytes();
+}
+
+/// Widened weights are the exception: with too few tokens for them, a product may need other copies.
+std::size_t most_bytes(Problem problem, const DeviceInfo& device) {
+  const std::size_t most = most_bytes_with_its_copies(problem, device);
+  const std::int64_t fewest = WidenedWeights::fewest_tokens(problem, device).value_or(INT64_MAX);
+  if (problem.m < fewest) return most;
+  problem.m = static_cast<int>(fewest) - 1;
+  return std::max(most, most_bytes_with_its_copies(problem, device));
 }
 
 template <class Operation>

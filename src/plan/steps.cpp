@@ -167,6 +167,7 @@ template class PlainSteps<Mixing>;
 
 Problem ProductSteps::repacked(Problem problem, const DeviceInfo& device) {
   WorkspaceLayout unused;
+  WidenedWeights::plan(problem, device, unused);
   plan_repacks(problem, device, unused);
   fold(problem);
   return problem;
@@ -178,6 +179,7 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
     summary_ = "nothing to run: the output is empty\n";
     return;
   }
+  widened_ = WidenedWeights::plan(problem, device, workspace);
   repacks_ = plan_repacks(problem, device, workspace);
   fold(problem);
   problem_ = problem;
@@ -198,10 +200,13 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   }
 }
 
-std::string ProductSteps::explain() const { return lines_of(repacks_) + summary_; }
+std::string ProductSteps::explain() const {
+  return (widened_ ? widened_->explanation() : "") + lines_of(repacks_) + summary_;
+}
 
 void ProductSteps::run(Problem& problem, const Context& context) const {
   if (!kernel_) return;
+  if (widened_) widened_->run(problem, context);
   run_repacks(repacks_, problem, context);
   problem.constant_b = problem_.constant_b;
   if (!unquantized_) return kernel_->launch(problem, config_, with_scratch_at(context, scratch_offset_));

@@ -6,6 +6,7 @@
 
 #include "plan/kernel.h"
 #include "plan/repack.h"
+#include "plan/widened_weights.h"
 
 namespace gemm8::detail {
 
@@ -54,7 +55,7 @@ class ProductSteps {
   std::string explain() const;
   void run(Problem& problem, const Context& context) const;
   /// Whether it reads its inputs where they are.
-  bool in_place() const { return repacks_.empty(); }
+  bool in_place() const { return !widened_ && repacks_.empty(); }
   /// Whether its kernel does the cast of its tokens too.
   bool absorbs(const Cast& cast) const { return kernel_ && kernel_->absorbs(cast, problem_, config_); }
 
@@ -62,6 +63,7 @@ class ProductSteps {
   static Problem repacked(Problem problem, const DeviceInfo& device);
 
  private:
+  std::optional<WidenedWeights> widened_;
   std::vector<Repack> repacks_;
   const Kernel* kernel_ = nullptr;  // null for an empty output
   Problem problem_;                 // as the kernel gets it

@@ -12,8 +12,10 @@ from gemm8._ops import planner
 from support import draw, four_bits, layers, reference, tensors
 from support.compare import assert_equals, assert_same_bits, assert_within
 from support.formats import BF16, CLAMPED_SWIGLU, E4M3, FP16, FP32, bits
-from support.four_bits import E2M1, E8M0, FORMATS, INT4, MXFP4, NVFP4, UINT4, USUAL, real, weight
+from support.four_bits import E2M1, E8M0, FORMATS, INT4, MXFP4, NVFP4, UINT4, USUAL, Format, real, weight
+from support.products import Case, Product
 from support.tensors import LAYOUTS, normal, poisoned
+from support.walk import is_hopper
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 usual_formats = pytest.mark.parametrize("format", USUAL, ids=str)
@@ -39,7 +41,7 @@ def test_every_code_at_every_place(device, format, dtype, accumulate):
     w, identity = weight(codes.shape, format, device, codes=codes), torch.eye(160, device=device).to(dtype)
     wanted, options = real(w).mT, {"out_dtype": FP32, "accumulate": accumulate}
     assert_equals(gemm8.dequantize(w.mT), wanted, 2.0**-22 * wanted.abs())
-    tolerance = (2.0**-21 + four_bits.weight_error(dtype, device, accumulate)) * wanted.abs()
+    tolerance = 2.0**-21 * wanted.abs()
     for rows in (1, 4, 32, 160):
         for _ in each_plan(identity[:rows], w.mT, **options):
             assert_equals(
@@ -63,10 +65,37 @@ def test_any_layer_matches_float64(device, case_numbers):
     draw.for_each(case_numbers, lambda rng: layers.drawn_four_bit_layer(rng).check(device))
 
 
+@pytest.mark.sanitizer
+@every_format
+@pytest.mark.parametrize("dtype", four_bits.TOKEN_TYPES, ids=str)
+def test_many_tokens_get_an_exact_copy_where_there_is_one(gpu, format, dtype):
+    """Each output is one weight. The rows end within a chunk, and N within a patch of the copy."""
+    w, identity = weight((1301, 1051), format, gpu), torch.eye(1051, device=gpu).repeat(2, 1).to(dtype)
+    if format.name == "uint4":
+        w = replace(w, factor=tensors.uneven((1301, 1), gpu, 1))
+    wanted = real(w).mT.repeat(2, 1)
+    assert_equals(gemm8.scaled_mm(identity, w.mT, out_dtype=FP32), wanted, 2.0**-21 * wanted.abs())
+
+    copied = {BF16: (MXFP4, NVFP4), FP16: (NVFP4,), E4M3: (INT4,) if is_hopper(gpu) else ()}[dtype]
+    if format in USUAL:
+        assert ("widen b" in str(gemm8.explain(identity, w.mT))) == (format in copied)
+    assert "widen b" not in str(gemm8.explain(identity[:500], w.mT))
+    assert "widen b" not in str(gemm8.explain(identity, w.mT, accumulate="exact"))
+
+
+@pytest.mark.parametrize("types", [(E4M3, INT4), (BF16, NVFP4), (FP16, Format("uint4", None, FP16))], ids=str)
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_an_exact_copy_serves_gates_and_batches(gpu, types, activation):
+    scalings = ("row" if types[0] == E4M3 else None, None)
+    case = Case(800, 1304, 1048, types, scalings, ((2,), ()), BF16, BF16, activation, constant_b=True)
+    assert "widen b" in str(gemm8.explain(**case.blank_arguments(gpu)))
+    Product(case, gpu).check()
+
+
 @usual_formats
 def test_a_row_longer_than_the_cpus_slab(device, format):
     x, w = tokens((2, 33000), BF16, device), weight((50, 33000), format, device)
-    assert_within(gemm8.linear(x, w, out_dtype=FP32), four_bits.product(x.double(), real(w).mT))
+    assert_within(gemm8.linear(x, w, out_dtype=FP32), reference.product(x.double(), real(w).mT))
 
 
 @usual_formats
@@ -75,12 +104,12 @@ def test_grouped_and_masked_products(device, format, dtype):
     a, w, ends = tokens((40, 200), dtype, device), weight((3, 24, 200), format, device), [3, 3, 38]
     out = gemm8.grouped_mm(a, w.mT, None, None, torch.tensor(ends, device=device), out_dtype=FP32)
     for expert, rows in ((0, slice(0, 3)), (2, slice(3, 38))):
-        assert_within(out[rows], four_bits.product(tensors.real(a)[rows], real(w)[expert].mT, inputs=dtype))
+        assert_within(out[rows], reference.product(tensors.real(a)[rows], real(w)[expert].mT))
     assert not out[38:].any()
 
     a, out = tokens((3, 10, 200), dtype, device), poisoned((3, 10, 24), FP32, device)
     gemm8.scaled_mm(a, w.mT, out=out, counts=torch.tensor([10, 0, 4], device=device))
-    assert_within(out[::2, :4], four_bits.product(tensors.real(a), real(w).mT, inputs=dtype)[::2, :4])
+    assert_within(out[::2, :4], reference.product(tensors.real(a), real(w).mT)[::2, :4])
     assert out[1].isnan().all()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import gemm8
-from support import reference, tensors
+from support import tensors
 from support.formats import BF16, E4M3, FP16, FP32, ceil_div
 from support.tensors import Layout, blank, place, uneven
 
@@ -123,13 +123,3 @@ def blank_weight(shape, format, device, scale_layout=BY_GROUPS):
 
 def _grid(shape, format):
     return (*shape[:-1], ceil_div(shape[-1], format.group_size) if format.group_size else 1)
-
-
-def weight_error(inputs, device, accumulate="precise"):
-    """Unless the sum is "exact", a GPU's kernel may round each weight once to the type in which it meets the tokens."""
-    return torch.finfo(inputs).eps / 2 if device.type == "cuda" and accumulate != "exact" else 0.0
-
-
-def product(a, b, accumulate="precise", inputs=BF16):
-    """a @ b, for the real values of tokens of the type `inputs` and of a 4-bit weight [..., K, N]."""
-    return reference.product(a, b, accumulate, weight_error(inputs, a.device, accumulate))

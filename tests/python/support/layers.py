@@ -97,14 +97,12 @@ class LayerCase(Brief):
 
     def expected(self, arguments):
         tokens = self._multiplied_tokens(arguments)
-        inputs = self.quantized_type or self.x_type
-        error = four_bits.weight_error(inputs, arguments["x"].device) if self.has_four_bits else 0.0
         if self.hidden is None:
-            sums = tokens.times(real(arguments["weight"]).mT, error).plus(arguments["bias"]).activated(self.activation)
+            sums = tokens.times(real(arguments["weight"]).mT).plus(arguments["bias"]).activated(self.activation)
         else:
-            hidden = tokens.times(real(arguments["up"]).mT, error).plus(arguments["up_bias"]).activated(self.activation)
+            hidden = tokens.times(real(arguments["up"]).mT).plus(arguments["up_bias"]).activated(self.activation)
             hidden = self._multiplied_hidden_layer(hidden.stored_as(self.x_type), arguments["hidden_scale"])
-            sums = hidden.times(real(arguments["down"]).mT, error).plus(arguments["down_bias"])
+            sums = hidden.times(real(arguments["down"]).mT).plus(arguments["down_bias"])
         return sums.plus(arguments["residual"]).stored_as(self.out_type)
 
     def check(self, device):

@@ -111,7 +111,6 @@ class Product:
         unscaled = {name: self.inputs[name] for name in self.inputs.keys() - {"out_scale", "constant_b", "backend"}}
         if case.has_four_bits:
             unscaled["b"] = four_bits.real(unscaled["b"])
-            unscaled["weight_error"] = four_bits.weight_error(case.types[0], device, case.accumulate)
         self._before_out_scale = reference.scaled_mm(**unscaled)
         self.expected = self._before_out_scale.scaled(1 / (case.out_scale or 1)).stored_as(case.out_type)
         if case.constant_b and device.type == "cuda":

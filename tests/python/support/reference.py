@@ -143,9 +143,9 @@ class Expected:
         scale, most = (each_scale(dynamic_scale(each, scaling, dtype), reach.shape) for each in (self.value, reach))
         return self.rounded_to(dtype, scale, most / scale - 1 + EPILOGUE_ERROR)
 
-    def times(self, b, weight_error=0.0):
+    def times(self, b):
         """The next product of a chain. Its operand's errors are independent, so typically they add as squares."""
-        own = product(self.value, b, weight_error=weight_error)
+        own = product(self.value, b)
         worst = own.worst + (self.worst + self.rounding) @ b.abs()
         typical = own.typical + ((self.typical + self.rounding).square() @ b.square()).sqrt()
         return replace(own, worst=worst, typical=typical)
@@ -163,8 +163,8 @@ def real(data, scale=None):
     return values * (each_scale(scale, data.shape) if torch.is_tensor(scale) else scale)
 
 
-def product(a, b, accumulate="precise", weight_error=0.0):
-    """a @ b for real values of mixed sign. Each element of b may be off by the share `weight_error`.
+def product(a, b, accumulate="precise"):
+    """a @ b for real values of mixed sign.
 
     No data is worse for a truncating sum than same-sign data, whose result is |a| @ |b|. So the same-sign bound on
     that holds however much cancels; it is doubled since one element strays further than a norm does. The fast mode
@@ -173,20 +173,16 @@ def product(a, b, accumulate="precise", weight_error=0.0):
     value = a @ b
     growth = math.sqrt(max(a.shape[-1] / GROUP, 1)) if accumulate == "fast" else 1
     mode = "exact" if accumulate == "exact" else "precise"
-    worst = (a.abs() @ b.abs()) * (2 * SAME_SIGN_BOUND[mode] * growth + weight_error)
+    worst = (a.abs() @ b.abs()) * (2 * SAME_SIGN_BOUND[mode] * growth)
     typical = value.abs() * (NORMAL_BOUND[mode] * growth)
-    if weight_error:
-        typical = typical + weight_error * (a.square() @ b.square()).sqrt()
     return Expected(value, worst, typical, torch.zeros_like(value))
 
 
-def scaled_mm(
-    a, b, scale_a=None, scale_b=None, bias=None, activation=None, addend=None, accumulate="precise", weight_error=0.0
-):
+def scaled_mm(a, b, scale_a=None, scale_b=None, bias=None, activation=None, addend=None, accumulate="precise"):
     """The result before `out_scale` and the cast. int32 and fp32 sums are exact in every mode."""
     if torch.is_tensor(scale_a) and scale_a.dim() == 1:
         scale_a = scale_a[:, None]
-    sums = product(real(a, scale_a), real(b, scale_b), "exact" if a.dtype in (INT8, FP32) else accumulate, weight_error)
+    sums = product(real(a, scale_a), real(b, scale_b), "exact" if a.dtype in (INT8, FP32) else accumulate)
     return sums.plus(bias).activated(activation, accumulate).plus(addend)
 
 
