@@ -9,12 +9,13 @@ import torch
 
 import checkpoints
 import gemm8
+import tiny_models as tiny
 from gemm8 import _cli, _core
 from gemm8._ops import planner
 from gemm8._timing import data
 from gemm8._tuning import Layer
 from gemm8._tuning.model_config import decoder_layers
-from support.formats import BF16, FP16, INT8
+from support.formats import BF16, FP16, FP32, INT8
 from support.memory import capped_memory
 from support.tensors import normal, weight
 
@@ -28,6 +29,7 @@ LLAMA_8B = {
     "torch_dtype": "bfloat16",
 }
 TINY = LLAMA_8B | {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+SAMPLES = [torch.arange(32).expand(8, -1)]
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +72,22 @@ def test_options_name_the_entry(device, capsys):
     assert traits == ["fp16", "int8", "fp32", "block", "fast", True, True]
 
 
+@pytest.mark.parametrize(
+    ("flags", "traits"),
+    [
+        ("--b int4", ["bf16", "int4", "group128"]),
+        ("--b uint4 --scales group32 --out fp16", ["fp16", "uint4", "group32"]),
+        ("--b int4 --scales row --a e4m3", ["e4m3", "int4", "row"]),
+        ("--b e2m1 --scales group", ["bf16", "e2m1", "group32"]),
+        ("--b e2m1 --scales group16", ["bf16", "e2m1", "group16"]),
+    ],
+)
+def test_flags_name_a_4_bit_entry(device, capsys, flags, traits):
+    assert tune(capsys, "64x256", *flags.split(), "--tokens", 1, "--device", device)[0] == 0
+    (entry,) = entries(device)
+    assert [entry[name] for name in ("a", "b", "scales")] == traits
+
+
 @pytest.mark.parametrize("flags", ["", "--activated", "--addend", "--activated --addend --out e4m3"])
 def test_flags_name_the_kind_of_output(device, capsys, flags):
     assert tune(capsys, "64x128", *flags.split(), "--tokens", 1, "--device", device)[0] == 0
@@ -109,6 +127,7 @@ def tiny_model(folder, device, model_type, settings=(), **options):
         ("gemma", {}, ""),
         ("llama", {"weight_dtype": INT8}, "--a int8 --b int8"),
         ("llama", {"input_scaling": None}, "--a bf16"),
+        ("llama", {"weight_dtype": torch.int4}, "--b int4"),
     ],
 )
 def test_a_config_gives_what_the_converted_model_runs(device, capsys, tmp_path, model_type, options, flags):
@@ -150,6 +169,44 @@ def test_a_quantised_config_covers_what_the_loaded_model_runs(capsys, name):
     ] == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (BF16, {"weight_dtype": torch.int4}),
+        (FP32, {"weight_dtype": torch.int4, "scaling": "row"}),
+        (FP16, {"weight_dtype": torch.uint4, "group_size": 64}),
+        (BF16, {"weight_dtype": torch.int4, "input_scaling": "row"}),
+        (BF16, {"weight_dtype": torch.int4, "samples": SAMPLES}),
+        (BF16, {"weight_dtype": torch.float4_e2m1fn_x2, "group_size": 16}),
+        (BF16, {"weight_dtype": INT8, "samples": SAMPLES}),
+        (BF16, {"weight_dtype": INT8, "input_scaling": None}),
+        (BF16, {"input_scaling": "group"}),
+        (BF16, {"weight_dtype": INT8, "scaling": "tensor", "input_scaling": "group"}),
+    ],
+)
+def test_a_saved_config_gives_what_the_loaded_model_runs(capsys, tmp_path, dtype, options):
+    gemm8.convert(tiny.make(dtype=dtype, num_hidden_layers=1), report=None, **options).save_pretrained(tmp_path)
+    run = cases_run_by(gemm8.from_pretrained(tmp_path, device="cpu"), "cpu")
+    assert tune(capsys, tmp_path, "--tokens", 5, "--device", "cpu")[0] == 0
+    assert take_cases("cpu") == run
+
+
+@pytest.mark.parametrize(
+    ("settings", "b", "scales"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "int4", "group128"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 256, "sym": False}, "uint4", "group128"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "int4", "row"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, "uint4", "group64"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "e2m1", "group16"),
+    ],
+)
+def test_a_4_bit_config_gives_4_bit_entries(device, capsys, tmp_path, settings, b, scales):
+    path = saved(tmp_path, TINY | {"quantization_config": settings})
+    assert tune(capsys, path, "--tokens", 1, "--device", device)[0] == 0
+    assert [(entry["a"], entry["b"], entry["scales"]) for entry in entries(device)] == [("bf16", b, scales)] * 4
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_llama_8b_has_four_products(tmp_path, encoding):
     shapes = [(6144, 4096, {}), (28672, 4096, {"gated": True}), *((4096, k, {"addend": True}) for k in (4096, 14336))]
@@ -174,6 +231,7 @@ def test_a_config_gives_the_types_and_may_nest_the_sizes(tmp_path):
         (TINY | {"intermediate_size": "384"}, "intermediate_size '384'"),
         (TINY | {"num_attention_heads": 0}, "num_attention_heads 0"),
         (TINY | {"kv_lora_rank": 512}, "latent attention"),
+        (TINY | {"quantization_config": {"quant_method": "mxfp4"}}, "quantises only experts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -193,6 +251,9 @@ def test_a_bad_config_is_named(capsys, tmp_path, tuning_folder, config, cause):
         ("15x16 --gated", "odd number of rows"),
         ("16x16 --gated --activated", "--activated is for a product with no gate"),
         ("16x16 --a int8", "int8"),
+        ("16x16 --scales group32", "Set --scales to row or group or block."),
+        ("16x16 --b int4 --scales block", "Set --scales to group128 or group64 or group32 or row."),
+        ("16x16 --b e2m1 --scales row", "Set --scales to group32 or group16."),
         ("16x16 4096000x4096000", "4096000x4096000 is not tuned for 4096 tokens, because that needs"),
         ("409600x409600 --a fp32 --b fp32 --tokens 999999999", "409600x409600"),
         ("2147483648x1", "2147483648x1 is not tuned for 4096 tokens, because each dimension must be below 2^31"),

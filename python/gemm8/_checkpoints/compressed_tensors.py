@@ -66,10 +66,11 @@ def _recipe(group: Settings, layout: str | None) -> Recipe:
     scaling = _strategy(weights, {"tensor": "tensor", "channel": "row", "group": "group", "block": "block"})
     expect(weights, "symmetric", True, None)
     expect(weights, "actorder", None, False, "weight", "static")
+    int8 = weights.get("type") == "int"
     if not inputs:
-        return Recipe(scaling, None)
+        return Recipe(scaling, None, int8=int8)
     expect(inputs, "type", weights.get("type"))
-    return Recipe(scaling, _inputs(inputs, with_groups=True))
+    return Recipe(scaling, _inputs(inputs, with_groups=True), int8=int8)
 
 
 def _four_bits(weights: Settings) -> Recipe:

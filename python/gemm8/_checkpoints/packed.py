@@ -15,7 +15,6 @@ from gemm8._ops.quantized import FOUR_BIT_DTYPES, Quantized4, group_count
 Tensors = Mapping[str, Stored]
 
 FLOAT_SCALES = ("F32", "BF16", "F16")
-_LONGEST_GROUP = 128  # that kernels have, short of a whole row
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,11 @@ class PackedMatrix:
         order = None if groups is None else self._sorting(groups, size)
         if order is not None:
             codes = codes[..., order]
-        if size is not None and size > _LONGEST_GROUP:
-            count, repeats = group_count(codes.shape[-1], _LONGEST_GROUP), size // _LONGEST_GROUP
-            longer = torch.arange(count, device=scale.device) // repeats
+        loaded = self.recipe.four_bits.loaded_group_size
+        if size and loaded and size > loaded:
+            longer = torch.arange(group_count(codes.shape[-1], loaded), device=scale.device) // (size // loaded)
             scale, zeros = scale[..., longer], None if zeros is None else zeros[..., longer]
-            size = _LONGEST_GROUP
-        return Quantized4.from_codes(codes, scale, FOUR_BIT_DTYPES[name], size, zeros=zeros, factor=factor), order
+        return Quantized4.from_codes(codes, scale, FOUR_BIT_DTYPES[name], loaded, zeros=zeros, factor=factor), order
 
     def _sorting(self, groups: Tensor, size: int | None) -> Tensor | None:
         k = self.shape[-1]

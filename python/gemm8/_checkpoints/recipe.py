@@ -11,12 +11,19 @@ from gemm8._ops.quantize import Scaling
 
 Settings = dict[str, Any]
 
+_LONGEST_GROUP = 128  # that kernels have, short of a whole row
+
 
 class FourBits(NamedTuple):
     format: str  # as in `Quantized4`
     group_size: int | None
     # For loading: given a matrix's `packed.Members` and this, it checks them and returns what reads them onto a device.
     unpacker: Any = None
+
+    @property
+    def loaded_group_size(self) -> int | None:
+        """A group that is too long for the kernels becomes several with the same scale."""
+        return self.group_size and min(self.group_size, _LONGEST_GROUP)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Recipe:
     amax_limit: float | None = None
     four_bits: FourBits | None = None
     reordered: bool = False  # whether a 4-bit weight that is being saved has its columns sorted
+    int8: bool = False  # whether the settings announce integers of 8 bits. Loading goes by the tensor's own type.
 
 
 # From a layer's names, in the model and in the files.

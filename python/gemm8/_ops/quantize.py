@@ -87,6 +87,11 @@ def four_bit_weight(results: list[Tensor], name: str, group_size: int | None, k:
     return Quantized4(data, scales, name, group_size, k, zeros, factor)
 
 
+def group_sizes(dtype: torch.dtype) -> tuple[int, ...]:
+    """Of a 4-bit type, with the default first."""
+    return (32, 16) if dtype == torch.float4_e2m1fn_x2 else (128, 64, 32)
+
+
 def checked_group_size(function: str, scaling: Scaling, dtype: torch.dtype, group_size: int | None) -> int | None:
     """For a 4-bit type. None stands for a whole row."""
     is_float = dtype == torch.float4_e2m1fn_x2
@@ -95,7 +100,7 @@ def checked_group_size(function: str, scaling: Scaling, dtype: torch.dtype, grou
     if scaling != "group":
         way_out = "Use 'group'." if is_float else "Use 'group', or 'row' without a group_size."
         raise Error(f"gemm8.{function}: scaling is {scaling!r}, but the weight is to be {dtype}. {way_out}")
-    sizes = (32, 16) if is_float else (128, 64, 32)
+    sizes = group_sizes(dtype)
     if group_size is not None and (not isinstance(group_size, int) or group_size not in sizes):
         raise Error(f"gemm8.{function}: group_size is {group_size!r}, but {dtype} takes one of {sorted(sizes)}.")
     return sizes[0] if group_size is None else group_size

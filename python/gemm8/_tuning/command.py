@@ -5,6 +5,7 @@ import re
 import time
 import warnings
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,13 +15,20 @@ from gemm8 import _core
 from gemm8._error import Error
 from gemm8._ops.operands import Accumulate
 from gemm8._ops.planner import cuda_index
+from gemm8._ops.quantize import group_sizes
+from gemm8._ops.quantized import FOUR_BIT_FORMATS
 from gemm8._tuning.limits import check_size
 from gemm8._tuning.model_config import decoder_layers
 from gemm8._tuning.session import default_device, tune, unsaved_error
-from gemm8._tuning.workload import DTYPES, Layer, Workload
+from gemm8._tuning.workload import DTYPES, WEIGHT_DTYPES, Layer, Workload, four_bit_scales
 
 _SIZE = "([1-9][0-9]{0,8})"
 _TRAITS = ("scales", "accumulate", "gated", "constant_b", "activated", "addend")
+_SCALES = ("row", "group", "block")
+_FOUR_BIT_SCALES = {
+    dtype: [*map(four_bit_scales, group_sizes(dtype)), *([] if name == "e2m1" else ["row"])]
+    for dtype, name in FOUR_BIT_FORMATS.items()
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=_spans, default="1-4096", help="counts and ranges, such as 1-64,512 (default: %(default)s)")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add = parser.add_argument_group("what an entry is for; these override a config.json").add_argument
-    add("--a", choices=DTYPES, help="the tokens' type (default: e4m3)")
-    add("--b", choices=DTYPES, help="the weight's type (default: e4m3)")
+    add("--a", choices=DTYPES, help="the tokens' type (default: e4m3, or 16 bits beside a 4-bit weight)")
+    add("--b", choices=WEIGHT_DTYPES, help="the weight's type (default: e4m3)")
     add("--out", choices=[name for name in DTYPES if name != "int8"], help="the result's type (default: bf16)")
-    add("--scales", choices=("row", "group", "block"), help="the weight's; row covers tensor too (default: row)")
+    scales = list(dict.fromkeys(chain(_SCALES, *_FOUR_BIT_SCALES.values())))
+    add("--scales", choices=scales, help="the weight's; row covers tensor too (default: row, or group for 4 bits)")
     add("--accumulate", choices=get_args(Accumulate), help="(default: precise)")
     add("--gated", action="store_const", const=True, help="N counts the gate's rows and the up projection's")
     add("--constant-b", action="store_const", const=True, help="the weight is promised constant, as modules do")
@@ -43,10 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     device = _device(args.device)
     given: dict[str, Any] = {name: getattr(args, name) for name in _TRAITS}
-    given |= {name: DTYPES.get(getattr(args, name)) for name in ("a", "b", "out")}
+    given |= {name: WEIGHT_DTYPES.get(getattr(args, name)) for name in ("a", "b", "out")}
     given = {name: value for name, value in given.items() if value is not None}
-    layers = list(dict.fromkeys(replace(layer, **given) for target in args.targets for layer in _layers(target)))
+    layers = list(dict.fromkeys(_overridden(layer, given) for target in args.targets for layer in _layers(target)))
     for layer in layers:
+        if layer.scales not in (scales := _FOUR_BIT_SCALES.get(layer.b, _SCALES)):
+            raise Error(f"{layer} cannot exist: its weight has no such scales. Set --scales to {' or '.join(scales)}.")
         if layer.gated and layer.activated:
             raise Error(f"{layer} cannot exist: --activated is for a product with no gate. Tune the two kinds apart.")
         if layer.gated and layer.n % 2:
@@ -77,6 +88,16 @@ def _layers(target: str) -> list[Layer]:
     if shape := re.fullmatch("([1-9][0-9]{0,99})x([1-9][0-9]{0,99})", target, re.IGNORECASE):
         return [Layer(int(shape[1]), int(shape[2]))]
     return decoder_layers(Path(target))
+
+
+def _overridden(layer: Layer, given: dict[str, Any]) -> Layer:
+    """A weight that becomes 4-bit gets the tokens and the groups that `convert` would give it."""
+    changed = replace(layer, **given)
+    if changed.b not in FOUR_BIT_FORMATS:
+        return changed
+    if layer.b not in FOUR_BIT_FORMATS:
+        changed = replace(replace(changed.with_16_bit_tokens(), scales="group"), **given)
+    return replace(changed, scales=_FOUR_BIT_SCALES[changed.b][0]) if changed.scales == "group" else changed
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

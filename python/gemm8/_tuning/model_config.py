@@ -9,8 +9,8 @@ import torch
 
 from gemm8._checkpoints.formats import Recipe, find_format
 from gemm8._error import Error
-from gemm8._ops.quantized import GROUP
-from gemm8._tuning.workload import Layer
+from gemm8._ops.quantized import FOUR_BIT_DTYPES, GROUP
+from gemm8._tuning.workload import Layer, four_bit_scales
 
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}
 _A_LAYER = "model.layers.0.mlp.down_proj"  # whose quantisation stands for all
@@ -36,6 +36,10 @@ def decoder_layers(path: Path) -> list[Layer]:
     head = size("head_dim", width // heads)
     queries, keys = heads * head, size("num_key_value_heads", heads) * head
     published = find_format(path.parent, whole)
+    if published is not None and published.settings["quant_method"] == "mxfp4":
+        raise Error(
+            f"{path} quantises only experts, whose grouped products always take the default plan. Leave it out."
+        )
     recipe = Recipe("row", "row") if published is None else published.recipe(_A_LAYER, f"{_A_LAYER}.weight")
     joined = recipe.scaling != "block" or queries % GROUP == keys % GROUP == 0
     layers = [Layer(queries + 2 * keys, width)] if joined else [Layer(queries, width), Layer(keys, width)]
@@ -49,10 +53,21 @@ def decoder_layers(path: Path) -> list[Layer]:
 
 
 def _as_stored(layers: list[Layer], recipe: Recipe) -> list[Layer]:
-    if recipe.scaling in ("group", "block"):
+    if kind := recipe.four_bits:
+        scales = four_bit_scales(kind.loaded_group_size)
+        layers = [replace(layer, b=FOUR_BIT_DTYPES[kind.format], scales=scales) for layer in layers]
+    elif recipe.scaling in ("group", "block"):
         layers = [replace(layer, scales=recipe.scaling) for layer in layers]
+    elif recipe.inputs == "group":
+        # Beside such inputs, row scales count as groups and a tensor's as blocks. Joined layers have row scales.
+        by_row = [recipe.scaling == "row" or not (layer.gated or layer.addend) for layer in layers]
+        layers = [replace(each, scales="group" if row else "block") for each, row in zip(layers, by_row, strict=True)]
+    if recipe.int8:
+        layers = [replace(layer, a=torch.int8, b=torch.int8) for layer in layers]
     if recipe.inputs is None:
-        return [replace(layer, a=torch.float16 if layer.out == torch.float16 else torch.bfloat16) for layer in layers]
+        return [layer.with_16_bit_tokens() for layer in layers]
+    if recipe.int8:  # No product writes int8.
+        return layers
     # A fused MLP's up product may quantise its own result. One that writes group scales takes no entry.
     if recipe.inputs == "static":
         return [replace(layer, out=torch.float8_e4m3fn) if layer.gated else layer for layer in layers]

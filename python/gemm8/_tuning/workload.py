@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
 from typing import Any, cast
 
@@ -25,10 +25,16 @@ DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()} | FOUR_BIT_FORMATS
+WEIGHT_DTYPES = DTYPES | FOUR_BIT_DTYPES
+_NAMES = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
 _ROW_ALIGNMENT = 16
 
 Case = dict[str, Any]  # the key of an entry of the table
+
+
+def four_bit_scales(group_size: int | None) -> str:
+    """As the table names them."""
+    return f"group{group_size}" if group_size else "row"
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Layer:
 
     @classmethod
     def of(cls, case: Case) -> "Layer":
-        fields: Case = case | {name: (DTYPES | FOUR_BIT_DTYPES)[case[name]] for name in ("a", "b", "out")}
+        fields: Case = case | {name: WEIGHT_DTYPES[case[name]] for name in ("a", "b", "out")}
         del fields["m"]
         return cls(**fields)
 
@@ -64,6 +70,11 @@ class Layer:
     def term_dtype(self) -> torch.dtype:
         """Of its bias and its addend."""
         return torch.bfloat16 if self.out.itemsize == 1 else self.out
+
+    def with_16_bit_tokens(self) -> "Layer":
+        """As a model runs it. A gated result is an MLP's hidden layer, which has the tokens' type."""
+        a = torch.float16 if self.out == torch.float16 else torch.bfloat16
+        return replace(self, a=a, out=a if self.gated else self.out)
 
     def least_bytes(self, tokens: int) -> int:
         """What tuning it holds at once, at least: the weight and a copy, the tokens, and the result, in float32 too."""
