@@ -185,6 +185,29 @@ def test_types_are_trusted_over_skip_lists(tmp_path, key):
     assert (model.get_submodule(UP).weight == 1).all()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scaling": "group", "weight_dtype": torch.int4, "group_size": 64, "skip": "*.up_proj"},
+        {"scaling": "row"},
+        {"input_scaling": None},
+        {"skip": lambda name, layer: True},
+        {"head": True},
+    ],
+    ids=" ".join,
+)
+def test_a_quantised_checkpoint_warns_of_the_arguments_that_it_ignores(tmp_path, options):
+    checkpoint = checkpoints.make()
+    with pytest.warns(UserWarning, match=rf"is quantised already .* ignores {', '.join(options)}\. "):
+        assert_holds(gemm8.from_pretrained(checkpoint.write(tmp_path), device="cpu", **options), checkpoint.tensors)
+
+
+@pytest.mark.filterwarnings("error:gemm8")
+def test_arguments_that_count_or_ask_for_nothing_give_no_warning(tmp_path):
+    gemm8.from_pretrained(checkpoints.make().write(tmp_path), device="cpu", dtype=FP16, fuse=False, skip=[])
+    gemm8.from_pretrained(EXPORTED / "bf16", "block", device="cpu", skip="*.up_proj")
+
+
 def test_shards_and_spare_tensors(tmp_path):
     checkpoint = checkpoints.make()
     wanted = dict(checkpoint.tensors)

@@ -49,7 +49,8 @@ def from_pretrained(
     """A transformers model with `gemm8.nn.Linear` layers, from a folder or the Hugging Face hub.
 
     A quantised checkpoint keeps its own bytes, scales and choice of layers. Any other is quantised as it loads, by
-    `scaling`, `weight_dtype`, `group_size`, `input_scaling`, `skip` and `head`, which are those of `convert`.
+    `scaling`, `weight_dtype`, `group_size`, `input_scaling`, `skip` and `head`, which are those of `convert`. A
+    warning names those that are set for a quantised checkpoint.
 
     Args:
         device: By default the current CUDA device, else the CPU.

@@ -80,6 +80,12 @@ class Loading:
         """A quantised checkpoint has made the choice already."""
         if not self._stored:
             return choose(self._function, self._model, self._options.skip, self._options.head, ("meta",))
+        if ignored := self._options._choices_made():
+            warnings.warn(
+                f"gemm8.{self._function}: {self.folder} is quantised already and keeps its own scheme and choice of "
+                f"layers, so gemm8 ignores {', '.join(ignored)}. Leave that unset, or load a 16-bit checkpoint.",
+                stacklevel=2,
+            )
         possible, skipped = choose(self._function, self._model, (), True, ("meta",))
         skipped |= dict.fromkeys(possible, "the checkpoint has it in 16 bits")
         modules = self._model.named_modules(remove_duplicate=False)

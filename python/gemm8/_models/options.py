@@ -17,6 +17,8 @@ from gemm8._ops.quantize import Scaling
 
 Samples = Iterable[Any] | Callable[[Any], object]
 
+_CHOICES = ("scaling", "weight_dtype", "group_size", "input_scaling", "skip", "head")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -37,6 +39,11 @@ class Options:
         if self.scaling is not None:
             return self.scaling
         return "group" if scheme.has_four_bits(self.weight_dtype) else "row"
+
+    def _choices_made(self) -> list[str]:
+        """The names of the arguments that say what is quantised and how, unless they have their defaults."""
+        values = {name: getattr(self, name) for name in _CHOICES} | {"skip": self.skip or ()}
+        return [name for name, value in values.items() if value != getattr(Options, name)]
 
     def _check(self, function: str) -> None:
         scheme.check_options(function, self._weight_scaling, self.weight_dtype, self.input_scaling, self.group_size)
