@@ -220,7 +220,10 @@ def _grouped(
 def _grouped_along_k(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, dtype: torch.dtype, accumulate: Accumulate
 ) -> Tensor:
-    """No kernel splits K at offsets that are on the device, so the host reads them and launches a product for each."""
+    """The host reads the offsets and launches a product for each group.
+
+    They may be any numbers, while kernels split K on the device (`k_offsets`) only at multiples of 128.
+    """
     check_sizes(a=a, b=b, offs=offs)
     (m, k), n = a.shape, b.shape[1]
     if offs.dim() != 1 or offs.dtype not in (torch.int32, torch.int64):
