@@ -74,11 +74,17 @@ def cpp_declarations():
 
 
 def cpp_names(body):
-    """Fields, enumerators, functions and parameters: not their types, defaults or bodies."""
+    """Fields, enumerators, functions and parameters, in their order: not their types, defaults or bodies."""
     body = re.sub(r"const (\w+)& \w+", r"\1", body)  # an operation's parameter is named after its type
     body = re.sub(r"(?s)\)\s*(?:const\s*)?(?::.*?)?\{(?:\}|.*?;\s*\})|(?<= )= [^,;)]*(?:\(\))?|\w*::\w+", ",", body)
     words = re.findall(r"\b[a-z]\w*(?=\s*(?:[,;({)]|$))", body)
-    return set(words) - {"const", "noexcept", "operator", "state"}
+    return [word for word in dict.fromkeys(words) if word not in ("const", "noexcept", "operator", "state")]
+
+
+def listed_fields(section):
+    """The names in the first column of its table of fields, if it has one."""
+    tables = re.findall(r"^\| Field \|.*\n((?:\|.*\n)+)", section, re.MULTILINE)
+    return [name for row in "".join(tables).splitlines() for name in re.findall(r"`(\w+)`", row.split("|")[1])]
 
 
 @pytest.mark.parametrize("name", cpp_declarations())
@@ -87,4 +93,6 @@ def test_cpp_name(name):
     sections = manual.sections("docs/cpp.md")
     (section,) = [text for heading, text in sections.items() if name in heading.split(", ")]
     assert declared
-    assert declared - code_words(section) == set()
+    assert set(declared) - code_words(section) == set()
+    fields = listed_fields(section)
+    assert fields == [word for word in declared if word in fields]  # Designated initialisers must keep that order.
