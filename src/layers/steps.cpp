@@ -58,6 +58,9 @@ class Builder {
                scaling_ == InputScaling::none ? "input_scaling is None" : text(projection.name(), " is not 8-bit"),
                ". Leave it unset",
                is_four_bit(projection.weight().dtype) ? ", or use an input_scaling of 'tensor'." : ".");
+      if (input.data.dtype == DType::fp32 && is_four_bit(projection.weight().dtype))
+        refuse(input.name, " has dtype fp32, but ", projection.name(), " is ", projection.weight().dtype,
+               ". Cast x to bf16 or fp16, or use an input_scaling of 'row'.");
       if (is_set(norm))
         add_cast(Normalize{{.x = input.data, .out = chain_.operand(input.data.dtype, input.data.shape)}}, norm, input);
       return;

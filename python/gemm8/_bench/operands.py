@@ -155,9 +155,7 @@ class Operands:
             rows = rows + sample(self._options["addend"])
         if "out_scale" in self._options:
             return Reference(rows / self._options["out_scale"], _E4M3_TOLERANCE)
-        # A 4-bit weight that meets FP8 tokens may be rounded to e4m3.
-        rounds_weights = isinstance(self.weights[0], gemm8.Quantized4) and self.a.data.itemsize == 1
-        return Reference(rows, _E4M3_TOLERANCE if rounds_weights else TOLERANCE)
+        return Reference(rows, TOLERANCE)
 
     def multiply(self, copy: int, config: planner.Config | None = None, **options: Any) -> Tensor:
         with _planned_as(config):
