@@ -41,8 +41,8 @@ void launch(const Mixing& mixing, const Context& context);
 std::size_t scratch_bytes(const Packing& packing);
 void launch(const Packing& packing, const Context& context);
 void restore(const Copy& copy, const Context& context);
-/// Of one matrix, exactly, into aligned and padded rows. e2m1 is multiplied by its groups' scales. Integers are not:
-/// `scales`, whose N is contiguous, receives theirs in fp32, times the outer scale.
+/// Of one matrix, exactly, into aligned and padded rows. e2m1 is multiplied by its groups' scales. Integers have
+/// one for each row, which `scales` receives in fp32, times the outer scale.
 void widen_codes(const Copy& copy, const Matrix& scales, const Context& context);
 
 /// For a few tokens, two launches can stand for all of a mixture's steps, if none of those repacks an input.

@@ -18,13 +18,12 @@ std::optional<int> tokens_that_repay_the_bytes(const Problem& problem, const Dev
   const GroupScales& groups = problem.groups[0];
   if (copy_holds_scales(problem)) {  // fp16 lacks the range for e8m0
     const bool exact = tokens == DType::bf16 || (tokens == DType::fp16 && groups.scales.dtype == DType::e4m3);
-    return exact ? std::optional(512) : std::nullopt;
+    return exact ? std::optional(640) : std::nullopt;
   }
-  // Only Hopper's FP8 kernels take scales along K at full speed.
-  const bool whole_rows = groups.shift == GroupScales::kWholeRow;
-  if (tokens == DType::e4m3 && (whole_rows ? device.has_fp8() : groups.shift == kGroupShift && device.is_hopper()))
-    return 768;
-  return whole_rows && size_of(tokens) == 2 ? std::optional(1536) : std::nullopt;
+  // The kernels that take a scale for each row's groups are no faster than those that widen.
+  if (groups.shift != GroupScales::kWholeRow) return std::nullopt;
+  if (tokens == DType::e4m3) return device.has_fp8() ? std::optional(768) : std::nullopt;
+  return 1536;
 }
 
 bool is_one_matrix(const Matrix& matrix) { return std::ranges::count(matrix.batch_strides, 0) == kMaxBatchRank; }
@@ -62,10 +61,10 @@ std::optional<WidenedWeights> WidenedWeights::plan(Problem& problem, const Devic
   WidenedWeights widened;
   widened.explanation_ = text("widen b from ", problem.weights[0].b.dtype, " to ", problem.a.dtype,
                               ": so many tokens repay an exact copy\n");
-  const int groups = copy_holds_scales(problem) ? 0 : problem.groups[0].count(problem.k);
+  const bool keeps_scales = !copy_holds_scales(problem);
   for (int side = 0; side < problem.projections(); ++side) {
     widened.values_[side] = Temporary::packed({}, problem.a.dtype, {}, problem.n, problem.k, workspace);
-    if (groups > 0) widened.scales_[side] = Temporary::packed({}, DType::fp32, {}, groups, problem.n, workspace);
+    if (keeps_scales) widened.scales_[side] = Temporary::packed({}, DType::fp32, {}, 1, problem.n, workspace);
     replace(problem, side, widened.values_[side].layout, widened.scales_[side].layout);
   }
   problem.constant_b = false;  // the promise does not cover what this call writes

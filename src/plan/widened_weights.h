@@ -7,7 +7,7 @@
 
 namespace gemm8::detail {
 
-/// An exact copy of a product's weights in its tokens' type. Integers' scales do not fit into it, and become a grid.
+/// An exact copy of a product's weights in its tokens' type. Integers' scales, one for each row, stay apart.
 class WidenedWeights {
  public:
   /// From how many tokens on the copy pays, if there is one for this kind of product.
@@ -20,7 +20,7 @@ class WidenedWeights {
   void run(Problem& problem, const Context& context) const;
 
  private:
-  Temporary values_[2], scales_[2];  // for each projection; the scales lie along N
+  Temporary values_[2], scales_[2];  // for each projection
   std::string explanation_;
 };
 

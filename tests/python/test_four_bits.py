@@ -15,7 +15,6 @@ from support.formats import BF16, CLAMPED_SWIGLU, E4M3, FP16, FP32, bits
 from support.four_bits import E2M1, E8M0, FORMATS, INT4, MXFP4, NVFP4, UINT4, USUAL, Format, real, weight
 from support.products import Case, Product
 from support.tensors import LAYOUTS, normal, poisoned
-from support.walk import is_hopper
 
 every_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 usual_formats = pytest.mark.parametrize("format", USUAL, ids=str)
@@ -76,18 +75,17 @@ def test_many_tokens_get_an_exact_copy_where_there_is_one(gpu, format, dtype):
     wanted = real(w).mT.repeat(2, 1)
     assert_equals(gemm8.scaled_mm(identity, w.mT, out_dtype=FP32), wanted, 2.0**-21 * wanted.abs())
 
-    copied = {BF16: (MXFP4, NVFP4), FP16: (NVFP4,), E4M3: (INT4,) if is_hopper(gpu) else ()}[dtype]
+    copied = {BF16: (MXFP4, NVFP4), FP16: (NVFP4,), E4M3: ()}[dtype]
     if format in USUAL:
         assert ("widen b" in str(gemm8.explain(identity, w.mT))) == (format in copied)
     assert "widen b" not in str(gemm8.explain(identity[:500], w.mT))
     assert "widen b" not in str(gemm8.explain(identity, w.mT, accumulate="exact"))
 
 
-@pytest.mark.parametrize("types", [(E4M3, INT4), (BF16, NVFP4), (FP16, Format("uint4", None, FP16))], ids=str)
+@pytest.mark.parametrize("types", [(BF16, NVFP4), (FP16, Format("uint4", None, FP16))], ids=str)
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_an_exact_copy_serves_gates_and_batches(gpu, types, activation):
-    scalings = ("row" if types[0] == E4M3 else None, None)
-    case = Case(800, 1304, 1048, types, scalings, ((2,), ()), BF16, BF16, activation, constant_b=True)
+    case = Case(800, 1304, 1048, types, (None, None), ((2,), ()), BF16, BF16, activation, constant_b=True)
     assert "widen b" in str(gemm8.explain(**case.blank_arguments(gpu)))
     Product(case, gpu).check()
 

@@ -7,7 +7,7 @@ import pytest
 
 import gemm8
 from support import four_bits, streams
-from support.formats import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
+from support.formats import ACTIVATIONS, BF16, CLAMPED_SWIGLU, E4M3, E5M2, FP16, FP32, INT8, OPERAND_PAIRS, name_of
 from support.products import Case
 from support.tensors import LAYOUTS, POISON, memory_of
 from support.walk import SCALING_PAIRS, assert_table_reached, check_runs, family_or_all, path, runs, variant
@@ -59,6 +59,9 @@ EPILOGUES = {
     "accumulating": {"addend": "out"},
     "e4m3": {"out_type": E4M3, "out_scale": 0.01, "amax": True},
     "e5m2": {"out_type": E5M2, "out_scale": 0.5, "bias": BF16, "activation": "swiglu", "addend": FP32, "amax": True},
+    "gated_bias": {"out_type": BF16, "bias": BF16, "activation": "swiglu"},
+    "gated_clamped": {"out_type": FP16, "out_scale": 0.5, "activation": CLAMPED_SWIGLU},
+    "gated_odd_rows": {"out_type": BF16, "activation": "geglu", "out_layout": LAYOUTS["odd_rows"]},
     "odd_rows": {"out_type": BF16, "out_layout": LAYOUTS["odd_rows"]},
     "transposed": {"out_type": FP16, "out_layout": LAYOUTS["transposed"], "addend": "out"},
     "constant_b": {"out_type": BF16, "constant_b": True},
@@ -119,6 +122,7 @@ def test_epilogues_with_four_bits(device, kernel_prefix, types, epilogue):
 def test_blocks_that_run_many_four_bit_tiles(gpu, request, types, activation):
     shapes = (Case(2, 1103, 2880), Case(20, 1100, 272), Case(377, 776, 1136))
     cases = with_four_bits(shapes, types, activation=activation, out_type=BF16, bias=BF16, addend=BF16, constant_b=True)
+    cases += [replace(cases[-1], addend=None)] if activation else []  # which `turned` takes
     with gemm8.configure(max_sms=4):
         check_runs(runs(cases, gpu, request.config.getoption("--kernels"), variant), gpu)
 

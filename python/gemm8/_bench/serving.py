@@ -156,12 +156,12 @@ def reports(rounds: int | None, models: Sequence[Model] = MODELS) -> Iterator[Re
         peer = f"vLLM {importlib.metadata.version('vllm')}"
     except importlib.metadata.PackageNotFoundError:
         raise Error("the suite vllm needs vLLM. Install it beside gemm8.") from None
-    with ExitStack() as stack:
-        pairs = [(Server(model, True, stack), Server(model, False, stack)) for model in models]
-        failures = [_warm_up(*pair) for pair in pairs]  # so that no engine still starts while another is timed
-        for model, pair, failure in zip(models, pairs, failures, strict=True):
+    for model in models:
+        with ExitStack() as stack:  # One pair at a time takes about 25 GB of the GPU.
+            pair = Server(model, True, stack), Server(model, False, stack)
+            failure = _warm_up(*pair)
             results = [Result("start", error=failure)] if failure else _compare(*pair, rounds or _ROUNDS, peer)
-            yield Report(VLLM_SUITE, f"{model.title}, against stock vLLM", False, rounds or _ROUNDS, results)
+        yield Report(VLLM_SUITE, f"{model.title}, against stock vLLM", False, rounds or _ROUNDS, results)
 
 
 def _warm_up(ours: Server, stock: Server) -> str | None:

@@ -135,6 +135,12 @@ struct CostModel {
   double widen_light_latency = 0.261;  // in place of those, for 8 bits and at most 16 tokens
   double widen_light_work = 0.154;
 
+  // `wide` with 16-bit weights, beside FP8.
+  double sixteen_bit_math_cost = 1;
+  double sixteen_bit_l2_cost = 1;
+  double sixteen_bit_heat_cost = 1;
+  double sixteen_bit_split_gain = 1;
+
   // The next kernel's gain from room beside this one, and more if there is room for all its blocks.
   double tiled_head_start = 0.00434;
   double tiled_whole_head_start = 0.359;

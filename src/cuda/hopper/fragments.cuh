@@ -1,9 +1,16 @@
-// Vectors in shared memory, as they meet a thread's share of a wgmma's result. wgmma.cuh says where its values lie.
+// A thread's share of a wgmma's result, and the vectors in shared memory that meet it. wgmma.cuh says where its values
+// lie.
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
 
 namespace gemm8::detail::hopper {
+
+/// The first of the two rows that a lane holds of a wgmma's operand and of its result.
+template <class V>
+__device__ __forceinline__ int top_row(int warp = threadIdx.x / 32, int row = lane_index() / 4) {
+  return warp * (V::variant().pairs_halves() ? kWarpRows / 2 : kWarpRows) + row;
+}
 
 /// This thread's two entries of a vector along wgmma's columns, among the eight from `column` on.
 __device__ __forceinline__ float2 pair_of(SharedAddress vector, int column, int lane = lane_index()) {

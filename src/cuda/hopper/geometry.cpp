@@ -25,8 +25,10 @@ Shortcut shortcut_for(const Variant& variant, const Problem& problem, const Outp
     return Shortcut::none;
   const bool activated = problem.activation != Nonlinearity{} || problem.round_before_bias;
   const bool usual = problem.out.dtype == variant.usual_output() && !output.scaled;
-  if (problem.addend.present) return usual && !activated && output.holds_addend ? Shortcut::residual : Shortcut::none;
-  if (problem.gated()) return usual ? Shortcut::gated : Shortcut::none;
+  const bool reads_addend = variant.skinny() ? output.addend_alike : output.holds_addend;
+  if (problem.addend.present) return usual && !activated && reads_addend ? Shortcut::residual : Shortcut::none;
+  if (problem.gated()) return usual && problem.accumulate != Accumulate::exact ? Shortcut::gated : Shortcut::none;
+  if (variant.skinny()) return usual && !activated ? Shortcut::plain : Shortcut::none;
   if (problem.out.dtype == DType::e4m3) return Shortcut::activated_to_e4m3;
   return !usual ? Shortcut::none : activated ? Shortcut::activated : Shortcut::plain;
 }
@@ -72,7 +74,8 @@ Output describe_output(const Variant& variant, const Problem& problem, const Con
   output.box_columns = kRowBytes / size;
   output.whole_boxes = row_bytes / kRowBytes;
   output.reuses_slots = row_bytes > kOutboxSlots * kRowBytes;
-  output.holds_addend = !variant.skinny() && addend.present && addend.dtype == out.dtype && has_aligned_rows(addend) &&
+  output.addend_alike = addend.present && addend.dtype == out.dtype && has_aligned_rows(addend);
+  output.holds_addend = !variant.skinny() && output.addend_alike &&
                         (problem.m == 1 || addend.row_stride >= problem.n) && !output.reuses_slots;
   output.shortcut = shortcut_for(variant, problem, output);
   return output;

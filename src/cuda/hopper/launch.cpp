@@ -228,8 +228,9 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
   };
   Output& output = params.output = describe_output(variant, problem, config);
   output.aligned &= starts_aligned(problem.out);
-  output.holds_addend &= starts_aligned(problem.addend);
-  if (!output.aligned || (problem.addend.present && !output.holds_addend)) output.shortcut = Shortcut::none;
+  output.addend_alike &= starts_aligned(problem.addend);
+  output.holds_addend &= output.addend_alike;
+  if (!output.aligned || (problem.addend.present && !output.addend_alike)) output.shortcut = Shortcut::none;
   if (variant.skinny()) return;
 
   const Extent whole{problem.m, problem.n}, box{output.box_rows, output.box_columns};

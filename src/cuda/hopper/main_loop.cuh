@@ -360,7 +360,7 @@ class MainLoop {
   ptx::TileDescriptor rows_, columns_;
   SharedAddress release_;
   bool releases_;
-  int row_[1]{own_row()};
+  int row_[1]{top_row<V>()};
   Stage stage_{0, rows_, columns_};  // the next turn's
   Scales scales_{};
 };

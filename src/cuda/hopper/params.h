@@ -31,6 +31,7 @@ struct Output {
   bool aligned;  // whether every row of every tile starts on 16 bytes, with its columns contiguous
   Shortcut shortcut;
   bool scaled;        // whether there is an `out_scale`
+  bool addend_alike;  // whether there is an addend of the output's type, and aligned as it must be
   bool holds_addend;  // whether TMA brings the addend into the outboxes
   bool reuses_slots;  // whether a tile's row has more boxes than there are slots
   int element_bytes, box_rows, box_columns;

@@ -41,8 +41,14 @@ class SkinnyEpilogue {
     if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
     if (parts_ > 1) exchange_sums(tokens);
-    if (params_.output.plain() && header.tile.col + params_.schedule.tile_n <= params_.problem.n)
-      write_plain<Accumulator>(header, header_address, tokens);
+    const bool whole = header.tile.col + params_.schedule.tile_n <= params_.problem.n;
+    const Shortcut shortcut = whole ? params_.output.shortcut : Shortcut::none;
+    if (shortcut == Shortcut::plain)
+      write_usual<plain_recipe(When::if_asked), Accumulator>(header, header_address, tokens);
+    else if (shortcut == Shortcut::residual)
+      write_usual<bias_if_asked(residual_recipe()), Accumulator>(header, header_address, tokens);
+    else if (shortcut == Shortcut::gated)
+      write_usual<bias_if_asked(gated_recipe()), Accumulator>(header, header_address, tokens);
     else
       write_any<Accumulator>(header, header_address, tokens);
   }
@@ -54,6 +60,15 @@ class SkinnyEpilogue {
 
  private:
   static constexpr int kTokenBytes = 4 * kPitch, kOctetBytes = kOctet * kTokenBytes;
+
+  static constexpr int kTokensAtOnce = kThreads / kRuns;
+  using Out = Packet<V::variant().usual_output(), kRun>;
+
+  /// A header has no room for a bias that is absent.
+  __device__ static constexpr Recipe bias_if_asked(Recipe recipe) {
+    recipe.bias = When::if_asked;
+    return recipe;
+  }
 
   __device__ bool reuses_stages() const { return params_.shared.epilogue == 0; }
   __device__ bool quantizes_groups() const { return params_.shared.maxima != 0; }
@@ -119,20 +134,25 @@ class SkinnyEpilogue {
     int token, col;  // within the tile
     int count;       // of columns up to the tile's edge
     SharedAddress sums;
+
+    __device__ bool within(int tokens) const { return count > 0 && token < tokens; }
   };
+
+  /// The block's `owned`th token, among those that it finishes.
+  __device__ int token_of(int owned) const { return (owned / kOctet * parts_ + part_) * kOctet + owned % kOctet; }
+
+  /// This thread's piece among the tokens that the block finishes at once, from its `first` on.
+  __device__ __forceinline__ Piece piece_at(const Tile& tile, int first) const {
+    const int col = threadIdx.x % kRuns * kRun, owned = first + threadIdx.x / kRuns;
+    return {token_of(owned), col, min(params_.schedule.tile_n, params_.problem.n - tile.col) - col,
+            received() + (owned / kOctet * parts_ * kOctet + owned % kOctet) * kTokenBytes};
+  }
 
   template <class Body>
   __device__ __forceinline__ void for_each_piece(const Tile& tile, int tokens, Body&& body) const {
-    const int col = threadIdx.x % kRuns * kRun,
-              count = min(params_.schedule.tile_n, params_.problem.n - tile.col) - col;
 #pragma unroll 1
-    for (int first = 0; (first / kOctet * parts_ + part_) * kOctet + first % kOctet < tokens;
-         first += kThreads / kRuns) {
-      const int owned = first + threadIdx.x / kRuns, turn = owned / kOctet * parts_,
-                token = (turn + part_) * kOctet + owned % kOctet;
-      if (count > 0 && token < tokens)
-        body(Piece{token, col, count, received() + (turn * kOctet + owned % kOctet) * kTokenBytes});
-    }
+    for (int first = 0; token_of(first) < tokens; first += kTokensAtOnce)
+      if (const Piece piece = piece_at(tile, first); piece.within(tokens)) body(piece);
   }
 
   /// A piece as `finish_run` reads it.
@@ -192,17 +212,40 @@ class SkinnyEpilogue {
   }
 
   template <class Accumulator>
-  __device__ __forceinline__ void write_plain(const TileHeader& header, SharedAddress vectors, int tokens) const {
-    using Out = Packet<V::variant().usual_output(), kRun>;
+  struct UsualRun : Run<Accumulator> {
+    __device__ __forceinline__ void addends(float (&values)[kRun]) const { addend.widen(values); }
+
+    const Out& addend;
+  };
+
+  /// For a whole tile that takes a shortcut. Addends come from L2, so a thread asks for several before it uses one.
+  template <Recipe Known, class Accumulator>
+  __device__ __forceinline__ void write_usual(const TileHeader& header, SharedAddress vectors, int tokens) const {
+    constexpr bool kAdds = Known.addend == When::always;
+    constexpr int kBatch = !kAdds ? 1 : kTokens >= 4 * kTokensAtOnce ? 4 : ceil_div(kTokens, kTokensAtOnce);
     const Destination destination = header.destination;
     const Tile tile = header.tile;
-    for_each_piece(tile, tokens, [&](const Piece& piece) {
-      float values[kRun];
-      finish_run<plain_recipe(When::if_asked)>(params_.finishing(),
-                                               run_of<Accumulator>(piece, tile, destination, vectors), values);
-      *reinterpret_cast<Out*>(destination.out + 2 * ((tile.row + piece.token) * destination.row_stride + tile.col +
-                                                     piece.col)) = Out::of(values);
-    });
+    const auto byte_of = [&](const Piece& piece, std::int64_t row_stride) {
+      return 2 * ((tile.row + piece.token) * row_stride + tile.col + piece.col);
+    };
+#pragma unroll 1
+    for (int first = 0; token_of(first) < tokens; first += kBatch * kTokensAtOnce) {
+      Out addends[kBatch]{};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        if (const Piece piece = piece_at(tile, first + i * kTokensAtOnce); kAdds && piece.within(tokens))
+          addends[i] =
+              *reinterpret_cast<const Out*>(destination.addend + byte_of(piece, destination.addend_row_stride));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const Piece piece = piece_at(tile, first + i * kTokensAtOnce);
+        if (!piece.within(tokens)) break;
+        float values[kRun];
+        const UsualRun<Accumulator> run{run_of<Accumulator>(piece, tile, destination, vectors), addends[i]};
+        finish_run<Known>(params_.finishing(), run, values);
+        *reinterpret_cast<Out*>(destination.out + byte_of(piece, destination.row_stride)) = Out::of(values);
+      }
+    }
   }
 
   template <class Accumulator>

@@ -108,7 +108,10 @@ class HopperKernel final : public Kernel {
       return "needs a 16-bit output, and an addend of the same type";
     if (problem.segmented() || problem.amax.present || problem.out_before_bias.present)
       return "has no offsets, amax or out_before_bias";
-    if (problem.gated() && entry_.variant.row_parts() == 1) return "has no second part for an up projection";
+    if (problem.gated() && entry_.variant.row_parts() == 1 && !entry_.variant.pairs_halves())
+      return "has no second part for an up projection";
+    if (problem.gated() && entry_.variant.pairs_halves() && problem.addend.present)
+      return "has no addend beside a gate";
     return nullptr;
   }
 

@@ -70,6 +70,12 @@ struct Variant {
   GEMM8_INLINE constexpr int steps_per_group() const { return format_of(b).group / step_k(); }
   /// A `turned` tile of 256 weight rows is two parts of 128, which the same threads multiply in turn.
   GEMM8_INLINE constexpr int row_parts() const { return turned() && tile_n > 2 * kWgmmaRows ? 2 : 1; }
+  /// A thread's *bottom* weight row is usually eight after its top one. Weights that pass through registers can come
+  /// from any rows, so here it is in the tile's other half. A gate and its up projection then meet in one thread.
+  GEMM8_INLINE constexpr bool pairs_halves() const {
+    return turned() && widens() && !scales_steps() && tile_n == 2 * kWgmmaRows;
+  }
+  GEMM8_INLINE constexpr int rows_to_bottom() const { return pairs_halves() ? kWgmmaRows : 8; }
   /// The tile as the threads hold it: wgmma's rows, and the columns of all the parts side by side.
   GEMM8_INLINE constexpr int rows() const { return wide() ? tile_m : tile_n / row_parts(); }
   GEMM8_INLINE constexpr int columns() const { return wide() ? tile_n : tile_m * row_parts(); }

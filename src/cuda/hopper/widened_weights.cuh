@@ -6,13 +6,10 @@
 #include "core/four_bits.h"
 #include "cuda/common/nibbles.cuh"
 #include "cuda/common/widen.cuh"
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/fragments.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
 namespace gemm8::detail::hopper {
-
-/// The first of the two rows that this thread holds of a wgmma's operand and of its result. The other is eight on.
-__device__ __forceinline__ int own_row() { return threadIdx.x / 32 * kWarpRows + lane_index() / 4; }
 
 /// Where a part of the tile lies in a stage.
 struct StagePart {
@@ -31,7 +28,7 @@ class EightBitWeights {
   };
 
   __device__ explicit EightBitWeights(const Block& block)
-      : block_(block), start_(own_row() * kRowBytes + own_row() % 8 * 16 + lane_index() % 4 * 2) {}
+      : block_(block), start_(top_row<V>() * kRowBytes + top_row<V>() % 8 * 16 + lane_index() % 4 * 2) {}
 
   /// wgmma wants two neighbours along K in each register, and the next two from another lane, so the loads are of two
   /// bytes.
@@ -40,8 +37,8 @@ class EightBitWeights {
     Stored stored;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const SharedAddress address =
-          rows + (start_ ^ (piece * kPiece + i / 4 * 16)) + i % 2 * 8 * kRowBytes + i / 2 % 2 * 8;  // swizzled
+      const SharedAddress address = rows + (start_ ^ (piece * kPiece + i / 4 * 16)) +  // swizzled
+                                    i % 2 * kVariant.rows_to_bottom() * kRowBytes + i / 2 % 2 * 8;
       stored.pairs[i] = *ptx::shared_pointer<std::uint16_t>(address);
     }
     return stored;
@@ -61,7 +58,7 @@ template <class V, Codes Kind>
 class FourBitWeights {
   static constexpr Variant kVariant = V::variant();
   static constexpr DType kTokens = kVariant.a;
-  static constexpr int kPitch = kVariant.weight_row_bytes();
+  static constexpr int kPitch = kVariant.weight_row_bytes(), kBottom = kVariant.rows_to_bottom();
   static constexpr bool kIntegers = Kind <= Codes::short_integers;
   /// An e2m1 value has two significant bits, so its product with an 8-bit scale is exact in 16 bits, and needs no
   /// promotion of its own. fp16 lacks the range for e8m0.
@@ -83,14 +80,15 @@ class FourBitWeights {
   __device__ explicit FourBitWeights(const Block& block) : block_(block), groups_(block.params.groups) {
     const int lane = lane_index();
     // ldmatrix takes a row's address from each lane, and hands out its four words. For FP8 a lane needs two of them.
-    const int row = kTokens == DType::e4m3 ? own_row() : threadIdx.x / 32 * kWarpRows + lane % 16;
+    const int row =
+        kTokens == DType::e4m3 ? top_row<V>() : top_row<V>(threadIdx.x / 32, lane % 8) + lane / 8 % 2 * kBottom;
     const int byte = kTokens == DType::e4m3 ? lane % 2 * 8 : kPiece > kChunkCodes ? lane / 16 * kChunkBytes : 0;
     codes_ = row * kPitch + (byte ^ row / 2 % 4 * kChunkBytes);  // TMA's swizzle for rows of 64 bytes
-    scales_ = kIntegers ? own_row() * groups_.scale_bytes & ~3 : own_row();
-    selector_ = groups_.scale_bytes == 4 ? 0x3210 : own_row() % 2 ? 0x3244 : 0x1044;
+    scales_ = kIntegers ? top_row<V>() * groups_.scale_bytes & ~3 : top_row<V>();
+    selector_ = groups_.scale_bytes == 4 ? 0x3210 : top_row<V>() % 2 ? 0x3244 : 0x1044;
     // Without zero points it reads a byte of the scales and ignores it, which is cheaper than a branch among wgmmas.
     constexpr std::uint32_t kEach = kTokens == DType::e4m3 ? kAllBytes : kBothHalves;
-    zeros_ = groups_.zeros + own_row();
+    zeros_ = groups_.zeros + top_row<V>();
     zero_factor_ = groups_.zeros ? kEach : 0, zero_ = groups_.zeros ? 0 : kSymmetricZero * kEach;
     ptx::settle_words(codes_, scales_, selector_, zeros_, zero_factor_, zero_);
   }
@@ -103,7 +101,7 @@ class FourBitWeights {
     if constexpr (kTokens == DType::e4m3) {
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) {
-        const uint2 words = *ptx::shared_pointer<uint2>(chunk_at(i / 2) + i % 2 * 8 * kPitch);
+        const uint2 words = *ptx::shared_pointer<uint2>(chunk_at(i / 2) + i % 2 * kBottom * kPitch);
         stored.words[2 * i] = words.x, stored.words[2 * i + 1] = words.y;
       }
     } else {
@@ -155,7 +153,7 @@ class FourBitWeights {
  private:
   /// Among a stage's scales or zero points, from the first of this thread's.
   __device__ static constexpr int place_of(StagePart at, int run, int bottom) {
-    return run * kVariant.tile_n + at.part * kVariant.rows() + 8 * bottom;
+    return run * kVariant.tile_n + at.part * kVariant.rows() + kBottom * bottom;
   }
   __device__ __forceinline__ std::uint32_t byte_at(int first, StagePart at, int run, int bottom) const {
     return *ptx::shared_pointer<std::uint8_t>(block_.step_scales(at.slot) + first + place_of(at, run, bottom));

@@ -1,4 +1,4 @@
-// The product for GPUs without Hopper's TMA and wgmma. Two warps keep a ring of stages full with cp.async, and eight
+// The product for GPUs without Hopper's TMA and wgmma. Four warps keep a ring of stages full with cp.async, and eight
 // multiply them with mma.sync. Weights stay in 8 or 4 bits until they reach registers, so few tokens run at memory's
 // speed.
 //

@@ -6,7 +6,7 @@
 
 namespace gemm8::detail::portable {
 
-constexpr int kConsumerWarps = 8, kConsumers = 32 * kConsumerWarps, kLoaders = 64, kMostStages = 8;
+constexpr int kConsumerWarps = 8, kConsumers = 32 * kConsumerWarps, kLoaders = 128, kMostStages = 8;
 constexpr int kLineBytes = 128;  // of shared memory's banks, within which a row's pieces are swizzled
 
 /// A tile, and how the warps share it.

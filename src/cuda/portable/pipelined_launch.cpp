@@ -146,8 +146,8 @@ class PipelinedKernel final : public Kernel {
   }
 
   double estimate_microseconds(const Problem& problem, const DeviceInfo& device, int splits) const {
-    constexpr double kStart = 4.5, kPerTile = 0.5, kCopyStart = 2.5, kPassStart = 2.5, kReadingCost = 1.3;
-    constexpr double kL2BytesPerUs = 35e3;  // for one block
+    constexpr double kStart = 2.5, kPerTile = 4, kCopyStart = 2.5, kPassStart = 3.5, kReadingCost = 1.3;
+    constexpr double kL2BytesPerUs = 45e3;  // for one block
     const Rates rates = rates_of(device);
     const DType tokens = tokens_read(problem, device);
     const double waves = std::ceil(tiles_of(problem) * splits / std::min(device.multiprocessors, problem.max_blocks));

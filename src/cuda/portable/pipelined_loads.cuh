@@ -1,6 +1,7 @@
 // Fills the stages of a `pipelined` kernel with cp.async.
 #pragma once
 
+#include "core/four_bits.h"
 #include "cuda/portable/pipelined.h"
 #include "cuda/portable/tile.cuh"
 #include "cuda/ptx/async_copy.cuh"
@@ -18,22 +19,107 @@ __device__ __forceinline__ int swizzled(int row, int pitch, int byte) {
   return row * pitch + (byte ^ (row % 2 * 5 ^ (row & 6)) * kPieceBytes);
 }
 
+__device__ __forceinline__ int loader_index() { return threadIdx.x - kConsumers; }
+
+/// A loader's piece of each of its rows of one operand. A warp runs one instruction in about five cycles, which would
+/// bound the kernel, so the addresses stay in registers and a copy costs only an addition.
+template <DType Type, int StageK, int Rows>
+class RowPieces {
+ public:
+  /// `to` counts from a stage's start.
+  __device__ RowPieces(const char* const* starts, int rows, int to, int pitch) : pitch_(pitch) {
+    const int first = loader_index() / kPieces;
+    rows_left_ = rows - first;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) from_[i] = starts[min(first + i * kRowsAtOnce, rows - 1)] + byte();
+#pragma unroll
+    for (int i = 0; i < kPlaces; ++i) to_[i] = to + swizzled(first + i * kRowsAtOnce, pitch, byte());
+  }
+
+  /// Zeros follow the `left` elements that there are.
+  __device__ __forceinline__ void copy(SharedAddress stage, int first_k, int left) const {
+    const unsigned offset = first_k / kGroup * unsigned{kBytes * kGroup / StageK};
+    if (left == StageK) [[likely]]
+      return for_each_row(stage,
+                          [&](SharedAddress to, const char* row) { ptx::copy_async<kPieceBytes>(to, row + offset); });
+    const int bytes = min(static_cast<int>(format_of(Type).bytes_of(left)) - byte(), kPieceBytes);
+    for_each_row(stage, [&](SharedAddress to, const char* row) {
+      if (bytes > 0)
+        ptx::copy_piece(to, row + offset, bytes);
+      else
+        *ptx::shared_pointer<uint4>(to) = {};
+    });
+  }
+
+ private:
+  static constexpr int kBytes = format_of(Type).bytes_of(StageK), kPieces = kBytes / kPieceBytes;
+  static constexpr int kRowsAtOnce = kLoaders / kPieces, kEach = ceil_div(Rows, kRowsAtOnce);
+  static constexpr int kPlaces = ceil_div(8, kRowsAtOnce);  // the swizzle repeats after eight rows
+
+  __device__ static int byte() { return loader_index() % kPieces * kPieceBytes; }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_row(SharedAddress stage, Body&& body) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      if (i * kRowsAtOnce < rows_left_)
+        body(stage + to_[i % kPlaces] + i / kPlaces * kPlaces * kRowsAtOnce * pitch_, from_[i]);
+  }
+
+  const char* from_[kEach];
+  int to_[kPlaces], pitch_, rows_left_;
+};
+
+/// A loader's piece of 4-bit weights' scales or zero points. They lie as [run][weight row], in their own bits, and no
+/// stage has more pieces than there are loaders.
+template <Shape S>
+class GroupPiece {
+ public:
+  __device__ GroupPiece(const Tile& tile, int runs, Matrix GroupScales::* member) {
+    const Problem& problem = tile.problem;
+    const int size_shift = size_of((problem.groups[0].*member).dtype) / 2;
+    const int index = loader_index() * kPieceBytes >> size_shift, row = index % S.weight_rows;
+    const int across = row & (tile.width - 1);
+    const Matrix& grid = problem.groups[row >= tile.width].*member;
+    run_ = index / S.weight_rows;
+    bytes_ = grid.present && run_ < runs ? max(tile.cols - across, 0) << size_shift : 0;
+    first_ = grid.address(problem.batch, tile.batch, tile.col + across);
+    pitch_ = grid.col_stride << size_shift;
+  }
+
+  /// Past the end of K the tokens are zeros, and any finite scale will do.
+  __device__ __forceinline__ void copy(SharedAddress to, int first_group, int last_group) const {
+    if (bytes_ > 0)
+      ptx::copy_piece(to + loader_index() * kPieceBytes, first_ + min(first_group + run_, last_group) * pitch_, bytes_);
+  }
+
+ private:
+  const char* first_;
+  std::int64_t pitch_;
+  int run_, bytes_;
+};
+
 template <Shape S, DType Tokens, DType Weights>
 class StageLoader {
  public:
   __device__ StageLoader(const PipelinedJob& job, const Tile& tile, const Header& header)
-      : layout_(job.layout), tile_(tile), problem_(tile.problem), header_(header) {}
+      : layout_(job.layout),
+        tile_(tile),
+        problem_(tile.problem),
+        header_(header),
+        weights_(header.starts, S.weight_rows, 0, S.weight_pitch(Weights)),
+        tokens_(header.starts + S.weight_rows, tile.rows, job.layout.tokens, S.stage_k() * size_of(Tokens)),
+        scales_(tile, job.layout.runs, &GroupScales::scales),
+        zeros_(tile, job.layout.runs, &GroupScales::zeros) {}
 
   __device__ __forceinline__ void load(SharedAddress stage, int first_k) const {
-    constexpr int kChunk = 32;  // 4-bit rows are padded to so many elements
     const int left = min(tile_.end_k - first_k, S.stage_k());
-    copy_rows<Weights>(stage, S.weight_pitch(Weights), header_.starts, S.weight_rows, first_k,
-                       is_four_bit(Weights) ? round_up(left, kChunk) : left);
-    copy_rows<Tokens>(stage + layout_.tokens, S.stage_k() * size_of(Tokens), header_.starts + S.weight_rows, tile_.rows,
-                      first_k, left);
+    weights_.copy(stage, first_k, is_four_bit(Weights) ? round_up(left, kChunkCodes) : left);
+    tokens_.copy(stage, first_k, left);
     if constexpr (is_four_bit(Weights)) {
-      copy_groups(stage + layout_.scales, &GroupScales::scales, first_k);
-      if (problem_.groups[0].zeros.present) copy_groups(stage + layout_.zeros, &GroupScales::zeros, first_k);
+      const int shift = problem_.groups[0].shift;
+      scales_.copy(stage + layout_.scales, first_k >> shift, (problem_.k - 1) >> shift);
+      zeros_.copy(stage + layout_.zeros, first_k >> shift, (problem_.k - 1) >> shift);
     } else if (problem_.scales_vary_along_k()) {
       copy_step_scales(stage + layout_.scales, first_k);
     }
@@ -42,42 +128,10 @@ class StageLoader {
  private:
   static constexpr int kScalesInStep = S.weight_rows + S.tokens;
 
-  __device__ static int own() { return threadIdx.x - kConsumers; }
-
-  /// Zeros follow the `left` elements that there are.
-  template <DType Type>
-  __device__ __forceinline__ static void copy_rows(SharedAddress to, int pitch, const char* const* starts, int rows,
-                                                   int first_k, int left) {
-    constexpr Format kFormat = format_of(Type);
-    constexpr int kPieces = kFormat.bytes_of(S.stage_k()) / kPieceBytes, kRowsAtOnce = kLoaders / kPieces;
-    constexpr int kBatch = kRowsAtOnce > 8 ? 2 : 8;  // of addresses that are read before the first is used
-    const int byte = own() % kPieces * kPieceBytes;
-    const int bytes = min(max(static_cast<int>(kFormat.bytes_of(left)) - byte, 0), kPieceBytes);
-    const std::int64_t offset = bytes > 0 ? kFormat.bytes_of(first_k) + byte : 0;
-    if (bytes % kPieceBytes != 0) [[unlikely]] {
-#pragma unroll 1
-      for (int row = own() / kPieces; row < rows; row += kRowsAtOnce)
-        ptx::copy_row_end(to + swizzled(row, pitch, byte), starts[row] + offset, bytes);
-      return;
-    }
-#pragma unroll 1
-    for (int first = own() / kPieces; first < rows; first += kBatch * kRowsAtOnce) {
-      const char* from[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) from[i] = starts[first + i * kRowsAtOnce] + offset;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        if (first + i * kRowsAtOnce < rows)
-          ptx::copy_or_clear(
-              to + first * pitch + i * kRowsAtOnce * pitch + swizzled((own() / kPieces + i * kRowsAtOnce) % 8, 0, byte),
-              from[i], bytes > 0);
-    }
-  }
-
   /// As [step][weight rows, and then tokens].
   __device__ __forceinline__ void copy_step_scales(SharedAddress to, int first_k) const {
 #pragma unroll 1
-    for (int index = own(); index < kScalesInStep * S.warps_k; index += kLoaders) {
+    for (int index = loader_index(); index < kScalesInStep * S.warps_k; index += kLoaders) {
       const int row = index % kScalesInStep,
                 group = min(first_k / kGroup + index / kScalesInStep, (tile_.end_k - 1) / kGroup);
       const ScaleGrid& grid = row < S.weight_rows ? tile_.projection(row).scale : problem_.scale_a;
@@ -88,25 +142,13 @@ class StageLoader {
     }
   }
 
-  /// As [run][weight row], in their own bits. Past the end of K the tokens are zeros, and any finite scale will do.
-  __device__ __forceinline__ void copy_groups(SharedAddress to, Matrix GroupScales::* member, int first_k) const {
-    const int shift = problem_.groups[0].shift, size_shift = size_of((problem_.groups[0].*member).dtype) / 2;
-#pragma unroll 1
-    for (int byte = own() * kPieceBytes; byte < layout_.runs * S.weight_rows << size_shift;
-         byte += kLoaders * kPieceBytes) {
-      const int run = (byte >> size_shift) / S.weight_rows, row = (byte >> size_shift) % S.weight_rows;
-      const int across = row & (tile_.width - 1), group = min((first_k >> shift) + run, (problem_.k - 1) >> shift);
-      const Matrix& grid = problem_.groups[row >= tile_.width].*member;
-      if (across < tile_.cols)
-        ptx::copy_piece(to + byte, grid.address(problem_.batch, tile_.batch, tile_.col + across, group),
-                        (tile_.cols - across) << size_shift);
-    }
-  }
-
   const StageLayout& layout_;
   const Tile& tile_;
   const Problem& problem_;
   const Header& header_;
+  RowPieces<Weights, S.stage_k(), S.weight_rows> weights_;
+  RowPieces<Tokens, S.stage_k(), S.tokens> tokens_;
+  GroupPiece<S> scales_, zeros_;
 };
 
 }  // namespace gemm8::detail::portable

@@ -74,10 +74,11 @@ class AnySpan {
   Span span_;
 };
 
-/// The same for whole, aligned runs of bf16, which are read at once so that several spans' latencies overlap.
-class UsualSpan {
+/// The same for whole, aligned runs of 16 bits, which are read at once so that several spans' latencies overlap.
+template <DType Type>
+class WholeSpan {
  public:
-  __device__ UsualSpan(const Matrix&, char* row, Span span, bool present = true)
+  __device__ WholeSpan(const Matrix&, char* row, Span span, bool present = true)
       : row_(reinterpret_cast<Runs*>(row) + threadIdx.x), span_(span) {
 #pragma unroll
     for (int run = 0; run < kHeldRuns; ++run)
@@ -99,7 +100,7 @@ class UsualSpan {
   }
 
  private:
-  using Runs = Packet<DType::bf16, kRun>;
+  using Runs = Packet<Type, kRun>;
   Runs *row_, packets_[kHeldRuns]{};
   Span span_;
 };
@@ -136,14 +137,24 @@ __device__ __forceinline__ float amax_in_span(const Held& held, Span span) {
   return amax;
 }
 
-/// `Usual` is bf16 to e4m3 with row scales, in one span. Between two products this kernel's time is its latency, which
-/// cold instructions add to, and its registers must fit beside theirs.
-template <NormKind Kind, bool Usual>
-__global__ void __maxnreg__(Kind == NormKind::none           ? 64
-                            : Kind == NormKind::rms && Usual ? 96
-                                                             : 128)
+/// What a kernel knows of its rows. The more it does, the fewer instructions it runs.
+enum class Rows : std::uint8_t {
+  any,
+  whole_bf16,  // one span of whole, aligned runs in that type, into such runs of that type, e4m3 or int8
+  whole_fp16,
+  usual,  // `whole_bf16`, into e4m3 with row scales
+};
+
+/// Between two products this kernel's time is its latency, which cold instructions add to, and its registers must fit
+/// beside theirs.
+template <NormKind Kind, Rows Known>
+__global__ void __maxnreg__(Kind == NormKind::none                        ? 64
+                            : Kind == NormKind::rms && Known != Rows::any ? 96
+                                                                          : 128)
     quantize_by_rows(const __grid_constant__ Cast cast) {
-  using Source = std::conditional_t<Usual, UsualSpan, AnySpan>;
+  constexpr bool kWhole = Known != Rows::any, kUsual = Known == Rows::usual;
+  constexpr DType kIn = Known == Rows::whole_fp16 ? DType::fp16 : DType::bf16;
+  using Source = std::conditional_t<kWhole, WholeSpan<kIn>, AnySpan>;
   constexpr bool kNorm = Kind != NormKind::none, kRms = Kind == NormKind::rms, kLayer = Kind == NormKind::layer;
   const auto assign = [](float& held, float loaded) { held = loaded; };
   const auto add = [](float& held, float loaded) { held += loaded; };
@@ -153,13 +164,13 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
   const auto unused = [](float) { return 0.F; };
   const int span_length = blockDim.x * kHeldRuns * kRun;
   const bool has_residual = kNorm && cast.residual.present, has_bias = kLayer && cast.norm_bias.present;
-  const bool has_weight = kNorm && ((kRms && Usual) || cast.norm_weight.present);
-  const bool by_row = Usual || !kNorm || (cast.computes_scale && cast.scaling == Scaling::row);
-  const bool rereads = !Usual && cast.k > span_length;
+  const bool has_weight = kNorm && ((kRms && kWhole) || cast.norm_weight.present);
+  const bool by_row = kUsual || !kNorm || (cast.computes_scale && cast.scaling == Scaling::row);
+  const bool rereads = !kWhole && cast.k > span_length;
   const auto for_each_span = [&](auto use) {
     for (Span span{0, cast.k}; span.first < cast.k; span.first += span_length) {
       use(span);
-      if (Usual) break;
+      if (kWhole) break;
     }
   };
   ptx::let_next_kernel_start();
@@ -175,7 +186,7 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
     char* out = cast.out.address(cast.batch, batch, row);
     float* scales = cast.scale.row(cast.batch, batch, row);
     if (index != blockIdx.x) __syncthreads();
-    if (Usual && !cast.batch.rank && index + gridDim.x < cast.m && threadIdx.x * 64 < cast.k)
+    if (kWhole && !cast.batch.rank && index + gridDim.x < cast.m && threadIdx.x * 64 < cast.k)
       ptx::prefetch_to_l2(x + 2 * (gridDim.x * cast.x.row_stride + threadIdx.x * 64));
     ptx::wait_for_previous_kernel();
 
@@ -203,14 +214,14 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
           value *= weight;
         });
       else if (kNorm)
-        for_each_element<Usual>(held, span, [&](float value) { total += kRms ? value * value : value; });
+        for_each_element<kWhole>(held, span, [&](float value) { total += kRms ? value * value : value; });
       if (!kLayer) amax = fmaxf(amax, amax_in_span(held, span));
     });
 
     Centring centring{};
     const auto finish_layer_norm = [&](Span span) {
       const Source weights = weights_of(span), biases(cast.norm_bias, cast.norm_bias.data, span, has_bias);
-      for_each_element<Usual>(held, span, [&](float& value) { value = centring(value); });
+      for_each_element<kWhole>(held, span, [&](float& value) { value = centring(value); });
       if (has_weight) weights.into(held, multiply);
       if (has_bias) biases.into(held, add);
     };
@@ -219,7 +230,7 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
       float2 moments{};
       for_each_span([&](Span span) {
         reread(span);
-        for_each_element<Usual>(held, span, [&](float value) { Centring::add_to(moments, value, mean); });
+        for_each_element<kWhole>(held, span, [&](float value) { Centring::add_to(moments, value, mean); });
       });
       centring = Centring::of(mean, reduce_in_block<2>(moments, sum, sum), cast.k, cast.eps);
       for_each_span([&](Span span) {
@@ -259,17 +270,21 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
           }
           Packet<kOut, kRun> packet;
           if constexpr (kQuantized)
-            packet = divider.quantize<kOut, Usual>(held[run]);
+            packet = divider.quantize<kOut, kUsual>(held[run]);
           else
             packet = packet.of(held[run]);
-          if constexpr (!Usual)
+          if constexpr (!kWhole)
             store_run(packet, out + span.col(run) * cast.out.col_stride * size_of(kOut), cast.out.col_stride, count);
           else if (count > 0)
             reinterpret_cast<Packet<kOut, kRun>*>(out)[run * blockDim.x + threadIdx.x] = packet;
         }
       };
-      if constexpr (Usual)
+      if constexpr (kUsual)
         store(TypeTag<DType::e4m3>{});
+      else if constexpr (kWhole && kNorm)
+        with_type_among<kIn, DType::e4m3, DType::int8>(cast.out.dtype, store);
+      else if constexpr (kWhole)
+        with_type_among<DType::e4m3, DType::int8>(cast.out.dtype, store);
       else if constexpr (kNorm)
         with_type(cast.out.dtype, store);
       else
@@ -278,14 +293,28 @@ __global__ void __maxnreg__(Kind == NormKind::none           ? 64
   }
 }
 
-bool is_usual(const Cast& cast) {
-  const auto whole_runs = [](const Matrix& matrix) {
-    return !matrix.present || (matrix.dtype == DType::bf16 && has_aligned_runs(matrix, kRun));
+Rows rows_of(const Cast& cast) {
+  const DType in = cast.x.dtype, out = cast.out.dtype;
+  const auto whole_runs = [&](const Matrix& matrix) {
+    return !matrix.present || (matrix.dtype == in && has_aligned_runs(matrix, kRun));
   };
-  return cast.computes_scale && cast.scaling == Scaling::row && cast.out.dtype == DType::e4m3 && cast.k % kRun == 0 &&
-         cast.amax_limit == INFINITY && has_aligned_runs(cast.out, kRun) && cast.k <= kMaxThreads * kHeldRuns * kRun &&
-         whole_runs(cast.x) && whole_runs(cast.residual) && whole_runs(cast.norm_weight) &&
-         whole_runs(cast.norm_bias) && (cast.norm != NormKind::rms || cast.norm_weight.present);
+  const bool whole = size_of(in) == 2 && (out == in || out == DType::e4m3 || out == DType::int8) &&
+                     cast.k % kRun == 0 && cast.k <= kMaxThreads * kHeldRuns * kRun &&
+                     has_aligned_runs(cast.out, kRun) && whole_runs(cast.x) && whole_runs(cast.residual) &&
+                     whole_runs(cast.norm_weight) && whole_runs(cast.norm_bias) &&
+                     (cast.norm != NormKind::rms || cast.norm_weight.present);
+  if (!whole) return Rows::any;
+  if (in == DType::fp16) return Rows::whole_fp16;
+  return out == DType::e4m3 && cast.computes_scale && cast.scaling == Scaling::row && cast.amax_limit == INFINITY
+             ? Rows::usual
+             : Rows::whole_bf16;
+}
+
+template <NormKind Kind>
+const void* kernel_for(Rows rows) {
+  constexpr void (*kKernels[])(Cast){quantize_by_rows<Kind, Rows::any>, quantize_by_rows<Kind, Rows::whole_bf16>,
+                                     quantize_by_rows<Kind, Rows::whole_fp16>, quantize_by_rows<Kind, Rows::usual>};
+  return reinterpret_cast<const void*>(kKernels[static_cast<int>(rows)]);
 }
 
 }  // namespace
@@ -297,13 +326,10 @@ void quantize_rows(const Cast& cast, const Context& context) {
   const int runs_each = many_rows || cast.k > 4096 ? kHeldRuns : 2;
   const int threads = std::clamp(round_up(ceil_div(cast.k, kRun * runs_each), 32), 32, kMaxThreads);
   using enum NormKind;
-  constexpr void (*kKernels[3][2])(Cast){{quantize_by_rows<none, false>, quantize_by_rows<none, true>},
-                                         {quantize_by_rows<rms, false>, quantize_by_rows<rms, true>},
-                                         {quantize_by_rows<layer, false>, quantize_by_rows<layer, true>}};
+  const auto kernels = cast.norm == rms ? kernel_for<rms> : cast.norm == layer ? kernel_for<layer> : kernel_for<none>;
   // Blocks of one warp end faster than they can be started, so those that fit at once take turns through the rows.
   const std::int64_t blocks = threads > 32 ? rows : std::min<std::int64_t>(rows, 32 * context.device.multiprocessors);
-  launch_kernel(reinterpret_cast<const void*>(kKernels[static_cast<int>(cast.norm)][is_usual(cast)]),
-                {.blocks = blocks_for(blocks), .threads = threads}, &cast, context);
+  launch_kernel(kernels(rows_of(cast)), {.blocks = blocks_for(blocks), .threads = threads}, &cast, context);
 }
 
 }  // namespace gemm8::detail::cuda

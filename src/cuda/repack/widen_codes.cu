@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) widen_rows(const __grid_constant__ J
       const Matrix& grid = copy.groups.zeros;
       zeros[i] = grid.present ? grid.data[row_at(i) * grid.row_stride + group * grid.col_stride] : kSymmetricZero;
     }
-    const bool reports_scale = job.scales.present && (col & ((1U << copy.groups.shift) - 1)) == 0;
+    const bool reports_scale = job.scales.present && col == 0;
     if (reports_scale || !job.scales.present) {
       with_group_scale_type(copy.groups.scales.dtype, [&](auto type) {
         constexpr DType kType = decltype(type)::value;
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) widen_rows(const __grid_constant__ J
     if (!reports_scale) return;
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i)
-      reinterpret_cast<float*>(job.scales.data)[row_at(i) + group * job.scales.col_stride] =
+      reinterpret_cast<float*>(job.scales.data)[row_at(i)] =
           scales[i] * copy.scale.at(Batch{}, 0, row_at(i)) / (To == DType::e4m3 ? kE4m3Unit : 1);
   });
 }
