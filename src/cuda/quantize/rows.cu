@@ -256,12 +256,13 @@ __global__ void __maxnreg__(Kind == NormKind::none                        ? 64
         for (int run = 0; run < kHeldRuns; ++run) {
           if (!span.live(run)) break;
           const int count = span.count(run);
+          Run values;  // a copy, or the compiler merges the types' writes to `held` and so moves it to memory
 #pragma unroll
-          for (float& value : held[run]) value *= inverse_rms;
+          for (int i = 0; i < kRun; ++i) values[i] = held[run][i] * inverse_rms;
           if (kQuantized && !by_row && cast.scale.present) {
             float* own = scales + span.col(run) / kGroup * cast.scale.col_stride;
             if (cast.computes_scale) {
-              scale = cast.scale_for(group_max(amax_of(held[run])));
+              scale = cast.scale_for(group_max(amax_of(values)));
               if (count > 0 && threadIdx.x % kRunsInGroup == 0) *own = scale;
             } else if (count > 0) {
               scale = *own;
@@ -270,9 +271,9 @@ __global__ void __maxnreg__(Kind == NormKind::none                        ? 64
           }
           Packet<kOut, kRun> packet;
           if constexpr (kQuantized)
-            packet = divider.quantize<kOut, kUsual>(held[run]);
+            packet = divider.quantize<kOut, kUsual>(values);
           else
-            packet = packet.of(held[run]);
+            packet = packet.of(values);
           if constexpr (!kWhole)
             store_run(packet, out + span.col(run) * cast.out.col_stride * size_of(kOut), cast.out.col_stride, count);
           else if (count > 0)
