@@ -21,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"gemm8 {args.command}: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        sys.stdout = None  # or Python would try to flush it again
+        return 1
     return status
 
 

@@ -24,7 +24,8 @@ __device__ __forceinline__ void copy_or_clear(SharedAddress to, const void* from
 __device__ __forceinline__ void copy_row_end(SharedAddress to, const void* from, int bytes) {
   *shared_pointer<uint4>(to) = {};
 #pragma unroll 1
-  for (int byte = 0; byte < bytes; ++byte) shared_pointer<char>(to)[byte] = __ldca(static_cast<const char*>(from) + byte);
+  for (int byte = 0; byte < bytes; ++byte)
+    shared_pointer<char>(to)[byte] = __ldca(static_cast<const char*>(from) + byte);
   __threadfence_block();
 }
 
