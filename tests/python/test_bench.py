@@ -36,6 +36,7 @@ from gemm8._bench.training_models import MoeBlockCase, StepCase
 from gemm8._ops import planner
 from gemm8._timing import data, timing
 from support import tuning
+from support.walk import is_hopper
 
 CPU = torch.device("cpu")
 ON_CPU = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -116,9 +117,16 @@ def parse(*argv):
     return parser.parse_args(argv)
 
 
+def printed(capsys, device):
+    output = capsys.readouterr().out
+    if device.type == "cuda" and not is_hopper(device) and "no peer: cuBLASLt has no algorithm" in output:
+        pytest.skip("the peer needs Hopper's cuBLASLt")
+    return output
+
+
 def bench(capsys, device, *argv):
     status = command.run(parse(*argv, "--rounds", "2"), device)
-    return status, capsys.readouterr().out
+    return status, printed(capsys, device)
 
 
 def swept(tmp_path, device, *argv):
@@ -454,7 +462,7 @@ class TestSweep:
     @pytest.mark.parametrize("suite", ["decode", "block", "batched", "weight-only", "four-bits", "repack", "epilogue"])
     def test_writes_a_row_for_each_plan(self, capsys, tmp_path, device, suite):
         status, rows = swept(tmp_path, device, suite, "--constant-b")
-        output = capsys.readouterr().out
+        output = printed(capsys, device)
         assert status == 0, output
         cases = [case for table in SUITES[suite] for case in table.cases if isinstance(case, ProductCase)]
         assert sum(row["is_default"] == "1" for row in rows) == len(cases)

@@ -14,6 +14,7 @@ from support.compare import assert_equals, assert_same_bits, assert_within
 from support.drop_ins import assert_product, refused
 from support.formats import BF16, E4M3, FP16, name_of
 from support.tensors import POISON, assert_guards_intact, memory_of, normal, operand, poisoned
+from support.walk import is_hopper
 
 FOLDER = Path(__file__).parents[2] / "integrations" / "flashrt-fp8-ffn"
 MLPS = [name for name in flashrt.__all__ if "mlp" in name]
@@ -118,7 +119,12 @@ def test_mlps(device, shape, name):
     else:
         rounded = flashrt.fp8_gemm_bf16(x, weight.mT, *scales)
         assert_product(rounded, BF16, x, weight, *scales, accumulate=block.mode)
-        assert_same_bits(block["out"], (rounded.float() + block["down_bias"]).to(BF16))
+        wanted = (rounded.float() + block["down_bias"]).to(BF16)
+        if device.type == "cpu" or is_hopper(device):
+            assert_same_bits(block["out"], wanted)
+        else:  # cuBLASLt may sum the plain product in another order. A single rounding would move a quarter of them.
+            assert (block["out"] != wanted).float().mean() < 1e-3
+            assert_equals(block["out"], wanted, 2.0**-7 * (rounded.abs() + wanted.abs()).double())
     for key in ("hidden_bf16", "hidden_fp8", "out"):
         assert_guards_intact(block[key])
     assert_same_bits(block.call(buffers=False), out)

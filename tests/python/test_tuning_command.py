@@ -18,6 +18,7 @@ from gemm8._tuning.model_config import decoder_layers
 from support.formats import BF16, FP16, FP32, INT8
 from support.memory import capped_memory
 from support.tensors import normal, weight
+from support.walk import is_hopper
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 LLAMA_8B = {
@@ -85,6 +86,8 @@ def test_options_name_the_entry(device, capsys):
 def test_flags_name_a_4_bit_entry(device, capsys, flags, traits):
     assert tune(capsys, "64x256", *flags.split(), "--tokens", 1, "--device", device)[0] == 0
     (entry,) = entries(device)
+    if traits[0] == "e4m3" and device.type == "cuda" and not is_hopper(device):
+        traits = ["bf16", *traits[1:]]  # which a plan widens them to
     assert [entry[name] for name in ("a", "b", "scales")] == traits
 
 

@@ -46,7 +46,6 @@ _RANDOM_SUITES = {
     "random-four-bit-outputs": tuple(
         dataclasses.replace(kind, a_type="bf16", b_type="int4") for kind in _OUTPUTS if kind.out == "bf16"
     ),
-    "random-16-bit": (dataclasses.replace(drawn.PLAIN, a_type="bf16", b_type="bf16"),),
     "random-block": (drawn.BLOCK,),
     "random-block-outputs": tuple(dataclasses.replace(kind, block_scales=True) for kind in _OUTPUTS),
 }

@@ -75,6 +75,9 @@ struct Proposer {
     const bool has_smaller_twin =
         variant.tile_m > 16 && !variant.row_major && !(size_of(variant.b) == 2 && variant.scales_steps());
     if (has_smaller_twin && variant.tile_m / 4 >= problem.m) return;
+    // Widening 4 bits bounds the smallest tiles, and takes as long for unused tokens and rows as for others.
+    const bool bound_by_widening = variant.four_bits() && variant.tile_m <= 32;
+    if (bound_by_widening && has_smaller_twin && variant.tile_m / 2 >= problem.m) return;
     if (variant.tile_m <= 32 && problem.usual_rows() > 4 * variant.tile_m) return;
     const int steps = ceil_div(problem.k, variant.step_k());
     std::int64_t last_tiles = 0;
@@ -90,6 +93,7 @@ struct Proposer {
       // A step takes as long with few rows as with many. A long walk over such steps falls behind memory as soon as the
       // next kernel's blocks share the multiprocessor.
       if (rows < kWgmmaRows / 2 && tiles > 3L * device.multiprocessors) continue;
+      if (bound_by_widening && rows < variant.tile_n) continue;
       if (std::exchange(last_tiles, tiles) == tiles) continue;
       for (int each = 1; each <= variant.resident_blocks() && tiles > (each - 1L) * device.multiprocessors; ++each)
         offer(config, each);

@@ -61,9 +61,6 @@ struct Launch {
   /// A constant that counts only where weights are widened.
   double if_widened(double cost) const { return variant.widens() && !widens_lightly() ? cost : 1; }
 
-  /// One that counts only for weights of 16 bits.
-  double if_sixteen_bits(double cost) const { return size_of(variant.b) == 2 ? cost : 1; }
-
   /// Then widening only adds to each step, and the kernel is bound by memory as with other operands.
   bool widens_lightly() const { return variant.widens() && !variant.four_bits() && variant.tile_m <= 16; }
 
@@ -160,8 +157,7 @@ struct Launch {
   double tiled() const {
     const double width = variant.tile_n * variant.tile_m / 128.0,
                  busy = std::min(1.0, all_tiles / tiles / multiprocessors);
-    const double math =
-        multiplying() * if_sixteen_bits(model.sixteen_bit_math_cost) * (1 + model.power_slowdown * busy);
+    const double math = multiplying() * (1 + model.power_slowdown * busy);
     const double latency = model.load_latency + (items.down * items.across > 1 ? model.pair_latency : 0);
     const double zero_rows = items.across > 1 && problem.m > variant.tile_m && !problem.segmented()
                                  ? round_up(problem.m, variant.tile_m) - problem.m
@@ -180,8 +176,7 @@ struct Launch {
                                 : 1);
     // Clusters crowd into some GPCs, whose ports to L2 are then as busy as with a full grid.
     const double crowding = items.cluster > 1 && busy > 0.5 ? busy + (1 - busy) * model.crowding : busy;
-    const double from_l2 = model.l2_per_row * if_widened(model.widen_tiled_l2_cost) *
-                           if_sixteen_bits(model.sixteen_bit_l2_cost) * rows_from_l2 *
+    const double from_l2 = model.l2_per_row * if_widened(model.widen_tiled_l2_cost) * rows_from_l2 *
                            std::pow(crowding, model.crowding_power) * (tiles > 1 ? model.later_waves_l2_cost : 1) *
                            (config.splits > 1 && !splits_last_wave ? model.split_l2_cost : 1) *
                            (1 + model.readers_cost * std::log2(std::clamp(items.along_m, 1, 8)));
@@ -189,7 +184,7 @@ struct Launch {
     const double rows_moved =
         weight_rows * lines_of(problem.weights[0].b) / items.down + token_rows * lines_of(problem.a) / items.across;
     const double heat = (tiles > 1 ? model.power_per_row : model.one_wave_power_per_row) * rows_moved * busy *
-                        if_widened(model.widen_tiled_heat_cost) * if_sixteen_bits(model.sixteen_bit_heat_cost);
+                        if_widened(model.widen_tiled_heat_cost);
     const double step = slower(slower(math, loads), from_l2) + model.l2_never_hidden * from_l2 + heat;
     const double between = if_widened(model.widen_tiled_between_cost) *
                            (variant.wide() ? model.wide_tile + model.wide_tile_per_column * width
@@ -203,10 +198,8 @@ struct Launch {
                                                      : model.turned_finish_cost);
     // In a last wave that is not full, the blocks that are left run faster.
     const double idle = tiles - all_tiles / config.blocks;
-    const double waves = splits_last_wave
-                             ? tiles - model.split_wave_gain * if_sixteen_bits(model.sixteen_bit_split_gain) -
-                                   model.last_wave_gain * (idle - 0.5)
-                             : tiles - (tiles > 1 ? model.last_wave_gain * idle : 0);
+    const double waves = splits_last_wave ? tiles - model.split_wave_gain - model.last_wave_gain * (idle - 0.5)
+                                          : tiles - (tiles > 1 ? model.last_wave_gain * idle : 0);
     const double work = waves * steps * step + (tiles - 1) * (between + unhidden_stores + finish);
 
     const double start = variant.wide()                 ? model.wide_start

@@ -109,37 +109,31 @@ struct CostModel {
   double unevenness = 0.204;          // of a multiprocessor's share of memory's rate, when some have more to read
 
   // Weights that are widened in registers. A warpgroup's step of 8-bit integers is the unit of that work.
-  double widen_e4m3_cost = 0.883;
-  double widen_4_bits_cost = 0.654;
-  double widen_4_bits_to_fp8_cost = 0.841;
-  double widen_short_groups_cost = 1.62;  // beside that of a whole step's, as are the next two
-  double widen_mxfp4_cost = 2.31;
-  double widen_nvfp4_cost = 2.93;
-  double widen_span_per_token = 0.000454;  // to add a span's sums to fp32
-  double widen_per_column = 0.00182;       // the tensor cores' time for each of the tokens' boxes
-  double widen_tiled_work = 0.178;
-  double widen_tiled_unhidden = 0.592;  // the share of that work in which the tensor cores idle
-  double widen_lone_latency = 0.269;
-  double widen_tiled_loads_cost = 0.893;  // beside those of other operands, as are the next four
-  double widen_tiled_l2_cost = 0.346;
-  double widen_tiled_heat_cost = 0.319;
-  double widen_tiled_between_cost = 1.25;
-  double widen_tiled_start_cost = 1.15;
-  double widen_skinny_latency = 0.106;
-  double widen_skinny_latency_per_token = 0.000292;
-  double widen_skinny_work = 0.21;
-  double widen_skinny_per_token = 0.00292;
-  double widen_skinny_l2_cost = 0.769;  // these too
-  double widen_skinny_exchange_cost = 0.793;
-  double widen_skinny_tile_cost = 3.04;
+  double widen_e4m3_cost = 0.839;
+  double widen_4_bits_cost = 0.763;
+  double widen_4_bits_to_fp8_cost = 0.788;
+  double widen_short_groups_cost = 1.6;  // beside that of a whole step's, as are the next two
+  double widen_mxfp4_cost = 1.88;
+  double widen_nvfp4_cost = 3.29;
+  double widen_span_per_token = 0.000507;  // to add a span's sums to fp32
+  double widen_per_column = 0.00158;       // the tensor cores' time for each of the tokens' boxes
+  double widen_tiled_work = 0.193;
+  double widen_tiled_unhidden = 0.471;  // the share of that work in which the tensor cores idle
+  double widen_lone_latency = 0.239;
+  double widen_tiled_loads_cost = 2.32;  // beside those of other operands, as are the next four
+  double widen_tiled_l2_cost = 0.245;
+  double widen_tiled_heat_cost = 0.16;
+  double widen_tiled_between_cost = 1.41;
+  double widen_tiled_start_cost = 1.32;
+  double widen_skinny_latency = 0.309;
+  double widen_skinny_latency_per_token = 6.88e-05;
+  double widen_skinny_work = 0.216;
+  double widen_skinny_per_token = 0.00252;
+  double widen_skinny_l2_cost = 0.67;  // these too
+  double widen_skinny_exchange_cost = 1.1;
+  double widen_skinny_tile_cost = 1.17;
   double widen_light_latency = 0.261;  // in place of those, for 8 bits and at most 16 tokens
   double widen_light_work = 0.154;
-
-  // `wide` with 16-bit weights, beside FP8.
-  double sixteen_bit_math_cost = 1;
-  double sixteen_bit_l2_cost = 1;
-  double sixteen_bit_heat_cost = 1;
-  double sixteen_bit_split_gain = 1;
 
   // The next kernel's gain from room beside this one, and more if there is room for all its blocks.
   double tiled_head_start = 0.00434;

@@ -146,8 +146,9 @@ class PipelinedKernel final : public Kernel {
   }
 
   double estimate_microseconds(const Problem& problem, const DeviceInfo& device, int splits) const {
-    constexpr double kStart = 2.5, kPerTile = 4, kCopyStart = 2.5, kPassStart = 3.5, kReadingCost = 1.3;
-    constexpr double kL2BytesPerUs = 45e3;  // for one block
+    constexpr double kStart = 4.5, kCopyStart = 2.5, kPassStart = 3.5, kReadingCost = 1.3;
+    const double per_tile = shape_.tokens <= kFewTokens ? 1 : 4;  // two small blocks hide each other's start and end
+    constexpr double kL2BytesPerUs = 45e3;                        // for one block
     const Rates rates = rates_of(device);
     const DType tokens = tokens_read(problem, device);
     const double waves = std::ceil(tiles_of(problem) * splits / std::min(device.multiprocessors, problem.max_blocks));
@@ -157,7 +158,7 @@ class PipelinedKernel final : public Kernel {
     const double loading = bytes / kL2BytesPerUs, multiplying = products / rates.products;
     const double k = 1.0 * shape_.stage_k() * ceil_div(ceil_div(problem.usual_k(), shape_.stage_k()), splits);
     const double work =
-        waves * (kPerTile + k * (std::max(loading, multiplying) + 0.3 * std::min(loading, multiplying)));
+        waves * (per_tile + k * (std::max(loading, multiplying) + 0.3 * std::min(loading, multiplying)));
     const double copy = tokens == problem.a.dtype ? 0 : kCopyStart + 3.0 * problem.m * problem.k / rates.memory_bytes;
     const double pass =
         splits == 1 ? 0 : kPassStart + splits * static_cast<double>(part_bytes(problem)) / rates.memory_bytes;
