@@ -13,4 +13,8 @@ void quantize_rows(const Cast& cast, const Context& context);
 void quantize_tiles(const Cast& cast, const Context& context);
 constexpr int kPartialMaxima = 1024;
 
+/// Whether so few tiles would leave most of the GPU idle, while each block took its rows in turn. With group scales,
+/// `quantize_tiles` then gives a block only as many rows as it takes at once.
+bool takes_low_tiles(const Cast& cast, const DeviceInfo& device);
+
 }  // namespace gemm8::detail::cuda
