@@ -9,6 +9,7 @@ add_library(gemm8_portable_kernels OBJECT
   portable/product.cu
   quantize/both_ways.cu
   quantize/four_bits.cu
+  quantize/groups.cu
   quantize/partials.cu
   quantize/rows.cu
   quantize/strips.cu

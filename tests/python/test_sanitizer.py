@@ -119,7 +119,7 @@ def test_repacking(device, types, layout):
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("layout", ["aligned", "dense", "transposed"])
-@pytest.mark.parametrize("shape", [(131, 267), (4, 512), (2, 70_003)], ids=name_of)
+@pytest.mark.parametrize("shape", [(131, 267), (4, 512), (5, 264), (2, 70_003)], ids=name_of)
 def test_quantizers(device, shape, layout, scaling):
     x = place(normal(shape, BF16, device), BARE[layout])
     scale = reference.dynamic_scale(x, scaling, E4M3)

@@ -1,4 +1,4 @@
-// The two quantisation kernels.
+// The kernels that cast one way.
 #pragma once
 
 #include "plan/kernel.h"
@@ -13,8 +13,8 @@ void quantize_rows(const Cast& cast, const Context& context);
 void quantize_tiles(const Cast& cast, const Context& context);
 constexpr int kPartialMaxima = 1024;
 
-/// Whether so few tiles would leave most of the GPU idle, while each block took its rows in turn. With group scales,
-/// `quantize_tiles` then gives a block only as many rows as it takes at once.
-bool takes_low_tiles(const Cast& cast, const DeviceInfo& device);
+/// A half warp for each group, where a few tiles would leave most of the GPU idle.
+bool suits_groups(const Cast& cast);
+void quantize_groups(const Cast& cast, const Context& context);
 
 }  // namespace gemm8::detail::cuda

@@ -25,8 +25,8 @@ std::size_t scratch_bytes(const Cast& cast) {
 }
 
 void launch(const Cast& cast, const Context& context) {
-  if (const auto one_way = as_one_way(cast); one_way && !takes_low_tiles(cast, context.device))
-    return launch(*one_way, context);
+  if (suits_groups(cast)) return quantize_groups(cast, context);
+  if (const auto one_way = as_one_way(cast)) return launch(*one_way, context);
   // A row of one group is a group, and a tile holds many of them.
   const bool scales_rows = cast.computes_scale && cast.scaling == Scaling::row && (cast.k > kGroup || cast.k == 0);
   scales_rows || cast.norms() ? quantize_rows(cast, context) : quantize_tiles(cast, context);

@@ -13,7 +13,6 @@ namespace {
 constexpr int kThreads = 256, kRowsAtOnce = kThreads / kRunsInGroup, kPasses = kGroup / kRowsAtOnce;
 
 struct Job {
-  int height;  // of a tile
   int down, across;
   std::int64_t tiles;
   float* partial_maxima;
@@ -37,8 +36,8 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
   for (std::int64_t index = blockIdx.x; index < job.tiles; index += gridDim.x) {
     const std::int64_t line = index / job.across;
     const int group = index - line * job.across, batch = cast.batch.rank ? line / job.down : 0;
-    const int first_row = (line - std::int64_t{batch} * job.down) * job.height;
-    const int rows = min(cast.m - first_row, job.height), count = cast.k - group * kGroup - across;
+    const int first_row = (line - std::int64_t{batch} * job.down) * kGroup;
+    const int rows = cast.m - first_row, count = cast.k - group * kGroup - across;
     const std::int64_t row = std::int64_t{first_row} + down, col = std::int64_t{group} * kGroup + across;
 
     Packet<In, kRun> packets[kPasses];
@@ -101,14 +100,8 @@ __global__ void __launch_bounds__(kThreads, In == DType::fp32 ? 2 : 3)
 
 }  // namespace
 
-bool takes_low_tiles(const Cast& cast, const DeviceInfo& device) {
-  return cast.computes_scale && cast.scaling == Scaling::group &&
-         1.0 * ceil_div(cast.m, kGroup) * ceil_div(cast.k, kGroup) * cast.batch.count <= device.multiprocessors / 2;
-}
-
 void quantize_tiles(const Cast& cast, const Context& context) {
-  const int height = takes_low_tiles(cast, context.device) ? kRowsAtOnce : kGroup;
-  Job job{.height = height, .down = ceil_div(cast.m, height), .across = ceil_div(cast.k, kGroup), .cast = cast};
+  Job job{.down = ceil_div(cast.m, kGroup), .across = ceil_div(cast.k, kGroup), .cast = cast};
   job.tiles = std::int64_t{job.down} * job.across * cast.batch.count;
   const auto start = [&](unsigned blocks) {
     with_unquantized_type(cast.x.dtype, [&](auto type) {
