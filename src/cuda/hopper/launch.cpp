@@ -85,15 +85,22 @@ void describe_tokens(Params& params, const Variant& variant) {
   }
 }
 
+/// The few blocks that need a weight read it at about the same time. Left in L2 for longer, a layer's weights would
+/// push out all else, and the small kernels around the product would wait on memory for their code and terms.
+bool weights_pass_once(const Variant& variant, const Problem& problem, const Config& config) {
+  constexpr int kMostReaders = 4;
+  if (problem.segmented()) return problem.usual_rows() <= 2 * variant.tile_m;
+  return Items(variant, problem, config).along_m <= std::min(kMostReaders, config.band) &&
+         (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+}
+
 void describe_weights(Params& params, const Variant& variant, const Config& config) {
   const Problem& problem = params.problem;
   Source& source = params.sources[1];
   const bool multicast = params.schedule.down > 1;
   source.boxes = multicast || problem.gated() ? 2 : 1;
   source.bytes = config.tile_n * variant.weight_row_bytes();
-  source.read_once = problem.segmented() ? 3 * problem.usual_rows() <= 2 * variant.tile_m
-                                         : Items(variant, problem, config).along_m == 1 &&
-                                               (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  source.read_once = weights_pass_once(variant, problem, config);
   const Extent box{config.tile_n / source.boxes, variant.weight_row_bytes() / size_of(variant.b)};
   const int columns = variant.four_bits() ? ceil_div(problem.k, kChunkCodes) * kChunkBytes : problem.k;
   for (int side = 0; side < problem.projections(); ++side) {

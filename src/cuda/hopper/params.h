@@ -111,7 +111,7 @@ struct Source {
   int bytes;  // that arrive in each step, from this block's loads and its partners'
   std::uint8_t boxes;
   bool multicast;
-  bool read_once;  // no other block needs it, so L2 may drop it first
+  bool read_once;  // no block needs it later, so L2 may drop it first
   bool constant;   // promised, so that it may be loaded before the previous kernel has ended
   Box box[kMulticastRanks];
 };

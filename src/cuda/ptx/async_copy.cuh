@@ -1,6 +1,7 @@
 // Loads from global memory that a thread does not wait for, and a barrier at which only some threads wait.
 #pragma once
 
+#include "cuda/ptx/eviction.cuh"
 #include "cuda/ptx/shared_memory.cuh"
 
 namespace gemm8::detail::ptx {
@@ -17,6 +18,13 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
 /// Fills 16 bytes from `from`, or else with zeros.
 __device__ __forceinline__ void copy_or_clear(SharedAddress to, const void* from, bool copies) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0) : "memory");
+}
+
+/// The same for bytes that L2 may drop first.
+__device__ __forceinline__ void stream_or_clear(SharedAddress to, const void* from, bool copies) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(copies ? 16 : 0), "l"(kEvictFirst)
+               : "memory");
 }
 
 /// Fills 16 bytes with the last few of a row and then zeros, and waits for them. cp.async could do that too, but it

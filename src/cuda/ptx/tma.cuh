@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "cuda/ptx/eviction.cuh"
 #include "cuda/ptx/shared_memory.cuh"
 
 namespace gemm8::detail::ptx {
@@ -10,9 +11,6 @@ namespace gemm8::detail::ptx {
 struct Coordinates {
   int col, row, batch;
 };
-
-/// L2 policies, as `createpolicy` encodes them for a whole access.
-constexpr std::uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

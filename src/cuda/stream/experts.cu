@@ -98,8 +98,8 @@ class Loader {
       const SharedAddress slot = at_.slot_at(base_);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        ptx::copy_or_clear(slot + in_slot(lane / 8, lane % 8 * 16) + 4 * i * kGroup,
-                           rows_[i] + (byte < job_.k ? byte : 0), byte < job_.k);
+        ptx::stream_or_clear(slot + in_slot(lane / 8, lane % 8 * 16) + 4 * i * kGroup,
+                             rows_[i] + (byte < job_.k ? byte : 0), byte < job_.k);
       const Scales& scales = job_.halves[lane / 8 % 2].scales;
       const SharedAddress scale = slot + offsetof(Slot, scales) + 4 * lane;
       if (lane < kTileRows && scales.data) ptx::copy_word_async(scale, scale_ + at_.step * scales.group_stride);
