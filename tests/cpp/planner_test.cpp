@@ -134,6 +134,18 @@ TEST(Planner, QuantizesASmallOutputByGroupsInTheSameLaunch) {
     }
 }
 
+TEST(Planner, LeavesRoomInATileForAnExpertThatIsChosenOften) {
+  const Device device = Device::cuda();
+  const auto kernel_at = [&](std::int64_t usual_rows) {
+    return kernel_for(describe(Matmul{.a = {nullptr, DType::e4m3, device, {128 * usual_rows, 2048}},
+                                      .b = View(nullptr, DType::e4m3, device, {128, 1536, 2048}).transposed(),
+                                      .out = {nullptr, DType::bf16, device, {128 * usual_rows, 1536}},
+                                      .offsets = View(nullptr, DType::int32, device, {128})}));
+  };
+  EXPECT_THAT(kernel_at(1), StartsWith("skinny_e4m3_8x"));
+  EXPECT_THAT(kernel_at(6), StartsWith("skinny_e4m3_16x"));
+}
+
 TEST(Planner, CountsTheOutputsWork) {
   const auto estimate = [](const Problem& problem) {
     return std::ranges::min(candidates(problem, kH100), {}, &Candidate::microseconds).microseconds;

@@ -29,12 +29,16 @@ struct Segments {
     else
       for (int full = 1; full <= 16; ++full) tiles += 0.5 * std::erfc((full * tile_m + 0.5 - mean) / spread);
     row_tiles = tiles * entries;
+    // A trained router is far from even, and its favourites fill a second tile long before the mean does.
+    constexpr double kSkew = 0.7;  // the sizes' deviation over their mean
+    overflowing = 0.5 * std::erfc((tile_m + 0.5 - mean) / std::sqrt(2 * (mean + kSkew * kSkew * mean * mean)));
     rows = mean / used;
     entries *= used;
   }
 
   double entries, rows;  // the weights that are read, and the tokens that each meets
   double row_tiles;
+  double overflowing = 0;  // the share of them with more than one tile
 };
 
 struct Launch {
@@ -86,8 +90,8 @@ struct Launch {
     const double bytes =
         segments.entries * (m * k * size_of(variant.a) + n * k * problem.projections() * format_of(variant.b).bits / 8 +
                             m * n * out_bytes * model.output_memory_cost);
-    return bytes / model.memory_mb_per_us * (segments.rows > variant.tile_m * items.down ? 1 + model.reread_cost : 1) /
-           1e6;
+    const double reread = problem.segmented() ? segments.overflowing : problem.m > variant.tile_m * items.down ? 1 : 0;
+    return bytes / model.memory_mb_per_us * (1 + model.reread_cost * reread) / 1e6;
   }
 
   /// TMA's time for the rows of a step that straddle 32-byte sectors, which it loads several times as slowly.
