@@ -30,6 +30,9 @@ struct Context {
   Stream stream;
   void* scratch;                   // this step's part of the workspace
   const Cast* absorbed = nullptr;  // see `Kernel::absorbs`
+  // In a mixture of experts. If set, the sort leaves the work list for tiles of so many rows in the scratch memory, and
+  // a product finds it there.
+  int listed_rows = 0;
 };
 
 /// What a kernel reads in place and at full speed. A plan repacks the rest into its workspace first.
@@ -68,6 +71,8 @@ class Kernel {
   /// Whether it can do the cast that makes the problem's tokens itself. That cast then has no launch, its outputs are
   /// never written, and `launch` finds it in the context.
   virtual bool absorbs(const Cast&, const Problem&, const Config&) const { return false; }
+  /// The height of its tiles, if a bounded product's work list is all that it keeps in the scratch memory.
+  virtual int listed_rows() const { return 0; }
   /// Kernels that give the same answer here also give the same bits, unless they split K.
   virtual std::string arithmetic() const { return name_; }
   /// Lines for `explain`, if it takes more than its one launch.

@@ -1,5 +1,7 @@
 #include "plan/mixture.h"
 
+#include <algorithm>
+
 #include "plan/backends.h"
 #include "plan/choose.h"
 #include "plan/state.h"
@@ -28,6 +30,20 @@ std::optional<StreamedMixture> plan_streaming(std::span<const Plan> plans) {
   };
   return StreamedMixture{line("up", *mixture.up, "") + line("down", *mixture.down, ", with the weighted sum"),
                          cuda::scratch_bytes(mixture)};
+}
+
+std::vector<int> plan_listing(std::span<const Plan> plans) {
+  std::vector<int> listed_rows(plans.size());
+  const std::size_t sort = std::ranges::find_if(plans, steps_of<Sorting>) - plans.begin();
+  if (sort == plans.size()) return listed_rows;
+  const std::size_t up = sort + 1, down = plans.size() - 2;
+  // A product's own list also clears the rows that no expert has. Only one scale for the whole hidden layer would
+  // notice them, and its cast is also the only one that writes to the scratch memory.
+  if (down > up + 1 && plans[up + 1].workspace_bytes() > 0) return listed_rows;
+  const int rows = steps_of<Problem>(plans[up])->listed_rows();
+  listed_rows[sort] = listed_rows[up] = rows;
+  if (steps_of<Problem>(plans[down])->listed_rows() == rows) listed_rows[down] = rows;
+  return listed_rows;
 }
 
 }  // namespace gemm8::detail

@@ -1,9 +1,10 @@
-// For a few tokens, two launches of a GPU stand for all the steps of a mixture of experts. The steps are still planned
-// and checked, so the layer takes and refuses the same calls either way.
+// How a GPU runs the steps of a mixture of experts in fewer launches. The steps are still planned and checked one by
+// one, so the layer takes and refuses the same calls either way.
 #pragma once
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "core/routing.h"
 #include "gemm8/plan.h"
@@ -26,7 +27,11 @@ struct StreamedMixture {
   std::size_t scratch_bytes;
 };
 
-/// Empty unless the plans are a mixture's steps, and are better streamed.
+/// For a few tokens, two launches stand for all the steps. Empty unless the plans are a mixture's, and gain by that.
 std::optional<StreamedMixture> plan_streaming(std::span<const Plan> plans);
+
+/// Each step's `Context::listed_rows`. The sort knows every expert's count, so it can spare the products the launches
+/// that list their tiles.
+std::vector<int> plan_listing(std::span<const Plan> plans);
 
 }  // namespace gemm8::detail

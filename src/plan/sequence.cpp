@@ -48,12 +48,6 @@ std::size_t most_bytes(Problem problem, const DeviceInfo& device) {
   return std::max(most, most_bytes_with_its_copies(problem, device));
 }
 
-template <class Operation>
-const StepsFor<Operation>* steps_of(const Plan& plan) {
-  const auto* planned = std::get_if<Planned<Operation>>(&PlanState::of(plan).planned);
-  return planned ? &planned->steps : nullptr;
-}
-
 bool absorbs(const Plan& later, const Plan& earlier) {
   const CastSteps* cast = steps_of<Cast>(earlier);
   const ProductSteps* product = steps_of<Problem>(later);
@@ -83,8 +77,9 @@ std::string PlannedSequence::explain() const {
   if (streamed) return streamed->explanation;
   std::string lines;
   for (std::size_t i = 0; i < plans.size(); ++i)
-    lines += is_absorbed(i) ? "inside the next kernel: " + steps_of<Cast>(plans[i])->summary()
-                            : PlanState::of(plans[i]).explain();
+    lines += is_absorbed(i)                ? "inside the next kernel: " + steps_of<Cast>(plans[i])->summary()
+             : steps_of<Problem>(plans[i]) ? steps_of<Problem>(plans[i])->explain(listed_rows[i] > 0)
+                                           : PlanState::of(plans[i]).explain();
   return lines;
 }
 
@@ -94,10 +89,12 @@ Plan in_sequence(std::vector<Plan> plans, std::size_t temporaries_bytes) {
   for (const Plan& plan : plans) scratch = std::max(scratch, plan.workspace_bytes());
   unsigned absorbed = 0;
   for (std::size_t i = 0; i + 1 < plans.size(); ++i) absorbed |= absorbs(plans[i + 1], plans[i]) ? 1U << i : 0;
+  std::vector<int> listed_rows = plan_listing(plans);
   const DeviceInfo& device = PlanState::of(plans.front()).device;
-  return Plan(std::make_shared<const PlanState>(
-      PlanState{device, PlannedSequence{std::move(plans), temporaries_bytes, absorbed, std::move(streamed)},
-                temporaries_bytes + scratch}));
+  return Plan(std::make_shared<const PlanState>(PlanState{
+      device,
+      PlannedSequence{std::move(plans), temporaries_bytes, absorbed, std::move(streamed), std::move(listed_rows)},
+      temporaries_bytes + scratch}));
 }
 
 void* stand_in(int region, const void* actual) {
@@ -149,6 +146,7 @@ void Sequence::launch(std::span<const void* const> regions, Stream stream) const
       place(operation, regions);
       steps_of<Operation>(planned.plans[i])->run(operation, context);
     };
+    context.listed_rows = planned.listed_rows[i];
     std::visit(run, operations_[i]);
     context.absorbed = nullptr;
   }

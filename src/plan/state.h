@@ -38,6 +38,7 @@ struct PlannedSequence {
   std::size_t temporaries_bytes;
   unsigned absorbed = 0;                      // a bit for each cast that the next step's kernel does
   std::optional<StreamedMixture> streamed{};  // if set, it runs in place of all the steps
+  std::vector<int> listed_rows{};             // for each step: see `Context`
 
   bool is_absorbed(std::size_t step) const { return absorbed >> step & 1; }
   std::string explain() const;
@@ -56,6 +57,13 @@ struct PlanState {
       planned;
   std::size_t workspace_bytes;
 };
+
+/// Null for a plan of another kind of operation.
+template <class Operation>
+const StepsFor<Operation>* steps_of(const Plan& plan) {
+  const auto* planned = std::get_if<Planned<Operation>>(&PlanState::of(plan).planned);
+  return planned ? &planned->steps : nullptr;
+}
 
 /// Forgets what may change between runs of one plan: the addresses, and scales that are numbers.
 template <class Operation>

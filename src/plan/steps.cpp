@@ -28,8 +28,9 @@ std::string lines_of(const std::vector<Repack>& repacks) {
   return lines;
 }
 
-Context with_scratch_at(const Context& context, std::size_t offset) {
-  return {context.device, context.stream, static_cast<char*>(context.scratch) + offset, context.absorbed};
+Context with_scratch_at(Context context, std::size_t offset) {
+  context.scratch = static_cast<char*>(context.scratch) + offset;
+  return context;
 }
 
 template <class Operation>
@@ -188,9 +189,8 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   kernel_ = &legal_kernel(config_, problem, device);
   config_.kernel = kernel_->name();
   scratch_offset_ = workspace.reserve(kernel_->scratch_bytes_of_plan(problem, config_));
-  if (problem.bounded() && device.device.is_cuda()) summary_ = "cut the groups into tiles\n";
-  summary_ += text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
-                   choice.tuned ? ", tuned" : "", ")\n");
+  summary_ = text(to_string(config_), " (", sizes_of(problem), ", on ", device.name, launch_options_of(problem),
+                  choice.tuned ? ", tuned" : "", ")\n");
   summary_ += kernel_->other_launches(problem, device, config_);
   if (!device.device.is_cuda() && problem.weights[0].b.col_stride != 1)
     summary_ += "gather b element by element: K is not its contiguous axis\n";
@@ -200,8 +200,10 @@ ProductSteps::ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceL
   }
 }
 
-std::string ProductSteps::explain() const {
-  return (widened_ ? widened_->explanation() : "") + lines_of(repacks_) + summary_;
+std::string ProductSteps::explain(bool is_listed) const {
+  const bool lists = problem_.bounded() && problem_.device.is_cuda() && !is_listed;
+  return (widened_ ? widened_->explanation() : "") + lines_of(repacks_) + (lists ? "cut the groups into tiles\n" : "") +
+         summary_;
 }
 
 void ProductSteps::run(Problem& problem, const Context& context) const {

@@ -52,12 +52,14 @@ class PlainSteps {
 class ProductSteps {
  public:
   ProductSteps(Problem problem, const DeviceInfo& device, WorkspaceLayout& workspace, const Config* forced = nullptr);
-  std::string explain() const;
+  std::string explain(bool is_listed = false) const;
   void run(Problem& problem, const Context& context) const;
   /// Whether it reads its inputs where they are.
   bool in_place() const { return !widened_ && repacks_.empty(); }
   /// Whether its kernel does the cast of its tokens too.
   bool absorbs(const Cast& cast) const { return kernel_ && kernel_->absorbs(cast, problem_, config_); }
+  /// See `Context::listed_rows`. 0 if it must make its own list.
+  int listed_rows() const { return kernel_ && in_place() ? kernel_->listed_rows() : 0; }
 
   /// The problem as a kernel gets it.
   static Problem repacked(Problem problem, const DeviceInfo& device);

@@ -57,6 +57,15 @@ def test_a_few_tokens_take_two_launches(gpu, scaling):
     assert all("stream_experts" in name for name in names)
 
 
+@pytest.mark.usefixtures("restrict", "free_planner")
+@pytest.mark.parametrize(("input_scaling", "lists"), [("row", 0), ("group", 0), ("tensor", 2)])
+def test_the_sort_lists_the_tiles_unless_one_scale_covers_the_hidden_layer(gpu, restrict, input_scaling, lists):
+    restrict("skinny_e4m3_16x64")
+    layer = Layer(70, 16, 4, routing="dropped", input_scaling=input_scaling)
+    layer.check(gpu)
+    assert sum("make_work_list" in name for name in kernels_of(layer, gpu)) == lists
+
+
 @pytest.mark.usefixtures("streamed")
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("weight_type", [E4M3, INT8], ids=name_of)
@@ -118,11 +127,12 @@ def test_a_streamed_token_of_nan_spoils_no_other(gpu):
     assert_same_bits(out[1:], clean[1:])
 
 
-@pytest.mark.usefixtures("streamed")
+@pytest.mark.parametrize(("tokens", "kernels"), [(2, "stream_experts"), (30, ""), (700, "")])
 @pytest.mark.parametrize("scaling", ["row", "block"])
-def test_streamed_layers_queue_without_a_wait(gpu, scaling):
+def test_layers_queue_without_a_wait(gpu, restrict, scaling, tokens, kernels):
     """Each layer's routing and input come from the kernels just before it, and all share one workspace."""
-    arguments = Layer(2, 16, 4, k=1024, hidden=512, n=1024, scaling=scaling).arguments(gpu)
+    restrict(kernels)
+    arguments = Layer(tokens, 16, 4, k=1024, hidden=512, n=1024, scaling=scaling).arguments(gpu)
 
     def chain(pause):
         x, ids = arguments["x"], arguments["expert_ids"]

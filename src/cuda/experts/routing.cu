@@ -5,6 +5,7 @@
 #include "core/routing.h"
 #include "cuda/common/odd_runs.cuh"
 #include "cuda/common/runtime.h"
+#include "cuda/experts/work_list.h"
 #include "cuda/ptx/dependent_launch.cuh"
 #include "plan/backends.h"
 
@@ -16,6 +17,8 @@ constexpr int kSortThreads = kMaxExperts, kRankingWarps = 8;
 struct SortJob {
   int share_shift;  // a ranking warp places 2^this choices
   bool aligned;
+  int listed_rows;  // see `Context`
+  WorkList list;
   Sorting sorting;
 };
 
@@ -95,7 +98,10 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
     }
   };
   const Matrix& ids = sorting.expert_ids;
-  if (ids.dtype == DType::int64 && ids.col_stride == 1 && ids.row_stride == sorting.top_k)  // as topk leaves them
+  const bool dense = ids.col_stride == 1 && ids.row_stride == sorting.top_k;  // as routers leave them
+  if (dense && ids.dtype == DType::int32)
+    count_all([&](unsigned choice) { return sorting.checked(reinterpret_cast<const int*>(ids.data)[choice]); });
+  else if (dense)
     count_all(
         [&](unsigned choice) { return sorting.checked(reinterpret_cast<const std::int64_t*>(ids.data)[choice]); });
   else
@@ -103,11 +109,18 @@ __global__ void __launch_bounds__(kSortThreads) sort_by_expert(const __grid_cons
   __syncthreads();
 
   using Scan = cub::BlockScan<int, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage for_scan;
+  __shared__ Scan::TempStorage for_scan, for_list;
   int total = 0, end;
   for (const auto& row : counts) total += row[expert];
   Scan(for_scan).InclusiveSum(total, end);
   if (blockIdx.x == 0 && expert < sorting.experts) int32_at(sorting.offsets, 0, expert) = end;
+  if (const int rows = job.listed_rows; rows > 0 && blockIdx.x == gridDim.x - 1) {
+    const int own = ceil_div(total, rows);
+    int before, listed;
+    Scan(for_list).ExclusiveSum(own, before, listed);
+    for (int i = 0; i < own; ++i) job.list[before + i] = {expert, end - total + i * rows, end};
+    if (threadIdx.x == 0) job.list.count() = listed;
+  }
   int next = end - total;
   for (auto& row : counts) {
     const int count = row[expert];
@@ -197,7 +210,11 @@ __global__ void __launch_bounds__(kSumThreads, 8) sum_experts(const __grid_const
 void launch(const Sorting& sorting, const Context& context) {
   const int choices = sorting.m * sorting.top_k;
   const int vector = 16 / size_of(sorting.x.dtype);
-  SortJob job{1, has_aligned_runs(sorting.x, vector) && has_aligned_runs(sorting.sorted, vector), sorting};
+  SortJob job{1,
+              has_aligned_runs(sorting.x, vector) && has_aligned_runs(sorting.sorted, vector),
+              context.listed_rows,
+              {static_cast<Listed*>(context.scratch)},
+              sorting};
   const auto blocks = [&] { return ceil_div<std::int64_t>(choices, std::int64_t{kRankingWarps} << job.share_shift); };
   while (blocks() > context.device.multiprocessors) ++job.share_shift;
   launch_kernel(reinterpret_cast<const void*>(sort_by_expert),

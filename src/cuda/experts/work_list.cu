@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kThreads) make_work_list(const __grid_constant
 WorkList list_work(const Problem& problem, int tile_rows, const Context& context) {
   if (!problem.bounded()) return {};
   const Job job{{static_cast<Listed*>(context.scratch)}, tile_rows, problem};
+  if (context.listed_rows > 0) return job.list;
   const bool clears = problem.clears_spare_rows() || problem.cuts_k();
   const unsigned blocks = clears ? std::min(ceil_div(problem.m, 16), context.device.multiprocessors) : 1;
   launch_kernel(reinterpret_cast<const void*>(make_work_list), {.blocks = blocks, .threads = kThreads}, &job, context);

@@ -35,8 +35,8 @@ inline std::size_t list_bytes(const Problem& problem, int tile_rows) {
   return problem.bounded() ? (std::size_t{1} + longest_list(problem, tile_rows)) * sizeof(Listed) : 0;
 }
 
-/// Queues the kernel, which also clears the outputs that must be zero. It clamps each bound, an offset to lie after the
-/// one before it too, so that none can lead a tile outside its tensors.
+/// Unless a sort has left the list there, this queues the kernel, which also clears the outputs that must be zero. It
+/// clamps each bound, an offset to lie after the one before it too, so that none can lead a tile outside its tensors.
 WorkList list_work(const Problem& problem, int tile_rows, const Context& context);
 
 }  // namespace gemm8::detail::cuda

@@ -86,6 +86,8 @@ class HopperKernel final : public Kernel {
     return holds_whole_groups(entry_.variant, problem, config);
   }
 
+  int listed_rows() const override { return entry_.variant.tile_m; }
+
   std::string arithmetic() const override {
     const Variant& variant = entry_.variant;
     return text(kFamilyNames[static_cast<int>(variant.family)],
