@@ -47,7 +47,7 @@ struct CostModel {
   double tokens_by_four_cost = 0.713;
   double straddled_line_cost = 0.722;
   double later_waves_l2_cost = 0.714;
-  double split_l2_cost = 1.31;
+  double split_l2_cost = 1.12;
   double readers_cost = 0.269;  // for each doubling of the clusters that read the same weights
   double crowding_power = 1.29;
   double crowding = 0.261;
@@ -59,7 +59,7 @@ struct CostModel {
   double lone_start = 2.96;
   double tiled_per_block = 0.000196;
   double last_wave_gain = 0.0983;
-  double split_wave_gain = 0.415;
+  double split_wave_gain = 0.418;
   double one_wave_memory_cost = 0.974;
   double wide_tile = 0.543;
   double wide_tile_per_column = 0.00273;
@@ -72,8 +72,8 @@ struct CostModel {
   double unhidden_store_per_column = 0.0156;
   double pair_start = 0.0516;
   double square_start = 0.121;
-  double split_start = 0.0146;
-  double split_per_column = 0.00667;  // and for each block that sends
+  double split_start = 0.0166;
+  double split_per_column = 0.00854;  // and for each block that sends
 
   // For each column of an output that is not plain.
   double finish = 0.0103;
