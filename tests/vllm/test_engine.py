@@ -82,6 +82,12 @@ def test_int4_as_gemm8_saves_it(run, tmp_path, dtype, group_size):
     assert f"took 8 int4 layers; {ALL_FUSED}" in line
 
 
+def test_transformers_own_model(run, llama, fp8_llama):
+    logits, (line,) = run(engines.serve, fp8_llama, BATCHES, model_impl="transformers")
+    assert error(logits, llama) < TOLERANCE
+    assert f"took 8 FP8 layers; {ALL_FUSED}" in line
+
+
 def test_without_compilation(run, llama, fp8_llama):
     logits, (line,) = run(engines.serve, fp8_llama, BATCHES, enforce_eager=True)
     assert error(logits, llama) < TOLERANCE
@@ -148,15 +154,17 @@ def test_two_shards(run, tmp_path, family, scheme, said, options):
     assert [said in line for line in lines] == [True, True]
 
 
-def test_the_compile_cache_keeps_the_plugin_apart(run, llama, fp8_llama):
+def test_the_compile_cache_keeps_the_plugin_apart(run, tmp_path):
     """The stock engine runs first. The last batch has no CUDA graph, so its calls can be counted."""
-    arguments, options = (fp8_llama, BATCHES[-1:]), {"compilation_config": {"backend": "inductor"}}
+    model = random_model(tmp_path / "bf16", "qwen3")  # vLLM 0.36 takes Llama from transformers, and caches none of it.
+    arguments = quantized(model, tmp_path / "fp8", "row"), BATCHES[-1:]
+    options = {"compilation_config": {"backend": "inductor"}}
     (_, called, cached), lines = run(engines.serve_and_watch, *arguments, environment=OFF, **options)
     assert (called, cached, lines) == (False, False, [])
     (first, called, cached), (line,) = run(engines.serve_and_watch, *arguments, **options)
     assert (called, cached) == (True, False)
     assert ALL_FUSED in line
-    assert error(first, llama, BATCHES[-1:]) < TOLERANCE
+    assert error(first, model, BATCHES[-1:]) < TOLERANCE
     (second, called, cached), _ = run(engines.serve_and_watch, *arguments, **options)
     assert (called, cached) == (True, True)
     assert (second == first).all()

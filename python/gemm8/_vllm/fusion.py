@@ -31,7 +31,7 @@ def fuse(module: GraphModule, *, residual_stream: bool) -> Counter[str]:
 
     Without `residual_stream` it leaves norms and sums as they are, for vLLM's own passes over all-reduces.
     """
-    rules = [_absorb_activation, _join_products]
+    rules = [_absorb_flattening, _absorb_activation, _join_products]
     if residual_stream:
         rules += [_split_sum_from_norm, _absorb_sum, _absorb_norm]
     for rule in rules:
@@ -42,6 +42,31 @@ def fuse(module: GraphModule, *, residual_stream: bool) -> Counter[str]:
     products = [_arguments(node) for node in module.graph.nodes if _calls(node, *_PRODUCTS)]
     parts = {"activations": "activation", "MLPs": "down", "residuals": "residual", "norms": "eps"}
     return Counter({part: sum(each.get(name) is not None for each in products) for part, name in parts.items()})
+
+
+def _absorb_flattening(node: Node) -> None:
+    """Around transformers' own models, vLLM gives each product a matrix, and then views the result as a batch again."""
+    if not (_calls(node, LINEAR) and _is_view(flat := node.args[0])):
+        return
+    batch, matrix = flat.args[0], _value(node)
+    if matrix.dim() != 2 or not statically_known_true(_value(batch).shape[-1] == _value(flat).shape[-1]):
+        return
+    viewed_again = all(map(_is_view, node.users))
+    if not (viewed_again or _calls(batch, LINEAR)):  # A view that this added would stand in the way of other rules.
+        return
+    node.update_arg(0, batch)
+    node.meta = node.meta | {"example_value": matrix.new_empty((*_value(batch).shape[:-1], matrix.shape[1]))}
+    for user in list(node.users):
+        if not _is_view(user):  # a shard's all-reduce
+            with node.graph.inserting_after(node):
+                rows = node.graph.call_method("view", (node, -1, matrix.shape[1]))
+            rows.meta = node.meta | {"example_value": matrix}
+            user.replace_input_with(node, rows)
+        elif _alike(user, node):
+            user.replace_all_uses_with(node)
+            node.graph.erase_node(user)
+    if not flat.users:
+        node.graph.erase_node(flat)
 
 
 def _absorb_activation(node: Node) -> None:
@@ -130,6 +155,12 @@ def _product_after(normed: Node, x: Node, norm_weight: Node) -> Node:
     if _calls(user, *_PRODUCTS) and user.args[0] is normed and user.args.count(normed) == 1:
         return user if _arguments(user)["eps"] is None else None
     return None
+
+
+def _is_view(node: Node) -> bool:
+    """Of the same values in another shape."""
+    is_call = node.op == "call_method" and node.target in ("view", "reshape")
+    return is_call and _value(node).dtype == _value(node.args[0]).dtype
 
 
 def _is_norm(node: Node, name: str) -> bool:
