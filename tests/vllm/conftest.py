@@ -62,7 +62,7 @@ def run(processes, tmp_path):
                 result = pool.submit(_logged, log, variables, function, args, kwargs).result()
         finally:
             print(log.read_text())
-        return result, re.findall(r"\] (gemm8 .*)", log.read_text())
+        return result, re.findall(r"(?:^|\] )(gemm8 .*)", log.read_text(), re.MULTILINE)
 
     return call
 

@@ -1,5 +1,8 @@
 """Lets vLLM's CUDA wheel run an engine on the CPU: its own CPU platform, with PyTorch for the kernels that it lacks."""
 
+import importlib.util
+
+import bookkeeping
 import torch
 
 
@@ -11,6 +14,7 @@ def __getattr__(name):
     """vLLM asks for the class only once it can be imported."""
     if name != "Platform":
         raise AttributeError(name)
+    from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
     class Platform(CpuPlatform):
@@ -24,6 +28,11 @@ def __getattr__(name):
             compilation.ir_enable_torch_wrap = True
             compilation.compile_sizes = []
             compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
+
+        @classmethod
+        def get_cpu_architecture(cls):
+            """On x86, newer versions need a Triton for CPUs."""
+            return CpuArchEnum.OTHER
 
         @classmethod
         def import_kernels(cls):
@@ -57,11 +66,13 @@ def kernels():
     for name in ("init_cpu_memory_env", "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
         setattr(torch.ops._C, name, lambda *_: None)
     torch.ops._C.compute_slot_mapping_kernel_impl = lambda *_: None
-    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    torch.ops._C.get_scheduler_metadata = lambda *_, **__: None
     torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_((x / scale).clamp(-448, 448))
     FixFunctionalizationPass.__call__ = lambda *_: None  # It is for CUDA kernels that write their arguments.
     MoERunner._select_forward = lambda _: torch.ops.vllm.moe_forward
     init_workspace_manager(torch.device("cpu"))
+    if importlib.util.find_spec("vllm._cpu_ops"):
+        vars(importlib.import_module("vllm._cpu_ops")).update(bookkeeping.KERNELS)
     ops.topk_softmax = _top_k
     CPUAttentionBackendImpl.forward = _attend
     CPUAttentionBackendImpl.do_kv_cache_update = lambda *_: None
