@@ -113,6 +113,20 @@ TEST(Planner, WalksNoLongWeightInTilesOfSixteenRows) {
   EXPECT_GE(choose(problem, kH100).config.tile_n, 32);
 }
 
+TEST(Planner, LeavesSharedMemoryForThreeBlocksWhereClustersDoNotFitInTwos) {
+  // 64 clusters of four are fewer than two blocks for each multiprocessor, but the GPCs hold only 60 in that way.
+  constexpr int kStageBytes = (64 + 2 * 16) * 128, kThirdOfSharedBytes = 74 * 1024;
+  Problem problem = problem_of(16, 4096, 14336, DType::bf16);
+  problem.constant_b = true;
+  const auto plans = candidates(problem, kH100);
+  const auto plan = std::ranges::find_if(plans, [](const Candidate& each) {
+    return each.config.kernel == "skinny_bf16_e4m3_16x64_chained" && each.config.blocks == 256 &&
+           each.config.splits == 4;
+  });
+  ASSERT_NE(plan, plans.end());
+  EXPECT_LE(plan->config.stages * kStageBytes, kThirdOfSharedBytes);
+}
+
 TEST(Planner, GivesFewTokensNoTallTurnedTile) {
   for (const int m : {1, 16, 64})
     for (const auto& [n, k] : {std::pair(6144, 4096), {28672, 4096}, {7168, 8192}, {8192, 3584}}) {

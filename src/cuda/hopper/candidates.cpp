@@ -35,8 +35,10 @@ struct Proposer {
     int budget = kSharedBytesLimit, wanted = kMaxStages;
     config.prefetch_steps = (problem.m > variant.tile_m ? 4 : 8) / (variant.columns() > 128 ? 2 : 1);
     if (variant.skinny()) {
+      // Clusters that find no room beside the others would run in a second wave.
+      const bool needs_three = config.blocks > items.cluster * clusters_that_fit(device, items.cluster, 2);
       if (variant.resident_blocks() > 1)
-        budget = config.blocks > 2 * device.multiprocessors ? kThirdSharedBytes : kHalfSharedBytes;
+        budget = needs_three && variant.resident_blocks() > 2 ? kThirdSharedBytes : kHalfSharedBytes;
       wanted =
           std::max(variant.widens() ? 3 : 4, (problem.constant_b ? kEarlyBytesInFlight : kBytesInFlight) / step_bytes);
       config.prefetch_steps = variant.widens() ? 2 : std::clamp(kPrefetchBytes / step_bytes, 2, 4);

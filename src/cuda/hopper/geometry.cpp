@@ -225,11 +225,11 @@ bool is_legal(const Variant& variant, const Problem& problem, const Config& conf
          make_shared_layout(variant, problem, config).bytes <= kSharedBytesLimit;
 }
 
-int clusters_that_fit(const DeviceInfo& device, int size) {
+int clusters_that_fit(const DeviceInfo& device, int size, int resident) {
   constexpr int kGpc = 16;
-  if (size <= 2) return device.multiprocessors / size;
+  if (size <= 2) return resident * device.multiprocessors / size;
   const int gpcs = std::max(device.multiprocessors / kGpc, 1);
-  return (gpcs - 1) * (kGpc / size) + kGpc / 2 / size;
+  return (gpcs - 1) * (resident * kGpc / size) + resident * kGpc / 2 / size;
 }
 
 bool within_tma_limits(const Matrix& matrix, const Batch& batch) {

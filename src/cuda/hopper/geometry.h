@@ -51,9 +51,9 @@ SharedLayout make_shared_layout(const Variant& variant, const Problem& problem, 
 int stages_that_fit(const Variant& variant, const Problem& problem, Config config, int budget);
 bool is_legal(const Variant& variant, const Problem& problem, const Config& config);
 
-/// Of blocks that each take a whole multiprocessor. A cluster must lie within one GPC. An H100's have 16 or 18
+/// With `resident` blocks on each multiprocessor. A cluster must lie within one GPC. An H100's have 16 or 18
 /// multiprocessors, but for one of 8 and some pairs that stand alone, so clusters of 4 reach only 120 of its 132.
-int clusters_that_fit(const DeviceInfo& device, int size);
+int clusters_that_fit(const DeviceInfo& device, int size, int resident = 1);
 
 /// Whether a tensor map can describe the matrix. It needs a contiguous last axis and 16-byte alignment too.
 bool within_tma_limits(const Matrix& matrix, const Batch& batch);
