@@ -87,11 +87,14 @@ void describe_tokens(Params& params, const Variant& variant) {
 
 /// The few blocks that need a weight read it at about the same time. Left in L2 for longer, a layer's weights would
 /// push out all else, and the small kernels around the product would wait on memory for their code and terms.
+/// Over more waves the blocks drift apart, and a late one would have to read the weight from memory again.
 bool weights_pass_once(const Variant& variant, const Problem& problem, const Config& config) {
-  constexpr int kMostReaders = 4;
-  if (problem.segmented()) return problem.usual_rows() <= 2 * variant.tile_m;
-  return Items(variant, problem, config).along_m <= std::min(kMostReaders, config.band) &&
-         (problem.batch.rank == 0 || problem.weights[0].b.batch_strides[0]);
+  constexpr int kMostReaders = 4, kMostWaves = 3;
+  if (problem.segmented()) return 3 * problem.usual_rows() <= 2 * variant.tile_m;  // so few experts have a second tile
+  if (problem.batch.rank > 0 && !problem.weights[0].b.batch_strides[0]) return false;
+  const Items items(variant, problem, config);
+  const bool keep_in_step = items.count * items.cluster <= std::int64_t{kMostWaves} * config.blocks;
+  return items.along_m <= (keep_in_step ? std::min(kMostReaders, config.band) : 1);
 }
 
 void describe_weights(Params& params, const Variant& variant, const Config& config) {
