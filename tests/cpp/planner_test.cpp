@@ -127,6 +127,18 @@ TEST(Planner, LeavesSharedMemoryForThreeBlocksWhereClustersDoNotFitInTwos) {
   EXPECT_LE(plan->config.stages * kStageBytes, kThirdOfSharedBytes);
 }
 
+TEST(Planner, SplitsKOnlyAmongClustersThatTheGpcsHoldAtOnce) {
+  // A block with 128 rows fills its multiprocessor, and an H100 then holds 15 clusters of six.
+  const auto splits_six_ways = [](std::int64_t tiles) {
+    return std::ranges::any_of(
+        candidates(problem_of(114, 128 * tiles, 9216, DType::bf16), kH100), [](const auto& plan) {
+          return plan.config.kernel == "skinny_bf16_e4m3_128x128_chained" && plan.config.splits == 6;
+        });
+  };
+  EXPECT_TRUE(splits_six_ways(15));
+  EXPECT_FALSE(splits_six_ways(16));
+}
+
 TEST(Planner, GivesFewTokensNoTallTurnedTile) {
   for (const int m : {1, 16, 64})
     for (const auto& [n, k] : {std::pair(6144, 4096), {28672, 4096}, {7168, 8192}, {8192, 3584}}) {

@@ -21,8 +21,7 @@ struct Proposer {
   /// Completes a choice of tile, splits and sharing with its grid and pipeline.
   void offer(Config config, int blocks_per_multiprocessor) const {
     const Items items(variant, problem, config);
-    const int fit = variant.skinny() ? blocks_per_multiprocessor * device.multiprocessors / items.cluster
-                                     : clusters_that_fit(device, items.cluster);
+    const int fit = clusters_that_fit(device, items.cluster, blocks_per_multiprocessor);
     const int room = std::min(fit, problem.max_blocks / items.cluster);
     if (room == 0) return;
     config.blocks = static_cast<int>(std::min<std::int64_t>(items.count, room)) * items.cluster;

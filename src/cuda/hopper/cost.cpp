@@ -231,7 +231,6 @@ struct Launch {
     const int resident = variant.resident_blocks(), warpgroups = variant.tile_n / kWgmmaRows;
     const double fill =
         config.blocks / (multiprocessors * (1 - kClusterWaste * (items.cluster > 2 ? items.cluster + 4 : 0)));
-    const bool overflows = resident == 1 && config.blocks > items.cluster * clusters_that_fit(device, items.cluster);
     double together = std::ceil(fill);  // on the busiest multiprocessor
     if (together < resident) together += model.doubling_up * std::pow(fill / together, 4);
 
@@ -259,7 +258,7 @@ struct Launch {
     double time = model.skinny_start +
                   slower(busiest, slower(memory() * model.skinny_memory_cost, from_l2) *
                                       (1 + model.unevenness * (together * tiles * multiprocessors / all_tiles - 1))) *
-                      (fill > resident || overflows ? 1 + kSecondWave : 1);
+                      (fill > resident ? 1 + kSecondWave : 1);
     if (resident == 1) time += model.skinny_lone_start;
     if (items.cluster > 1)
       time += if_widened(model.widen_skinny_exchange_cost) *
