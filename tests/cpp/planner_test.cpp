@@ -73,7 +73,7 @@ TEST(Planner, ChoosesAlikeWithAndWithoutConstantWeights) {
   });
 }
 
-TEST(Planner, StreamsFewTokensOnlyInAChain) {
+TEST(Planner, StreamsFewQuantizedTokensOnlyInAChain) {
   for (const auto& [n, k] : {std::pair(6144, 4096), {3584, 18944}, {900, 1036}}) {
     Problem problem = problem_of(1, n, k);
     EXPECT_NE(kernel_for(problem), "stream");
@@ -85,6 +85,11 @@ TEST(Planner, StreamsFewTokensOnlyInAChain) {
     problem.m = 1, problem.batch_invariant = true;
     EXPECT_NE(kernel_for(problem), "stream");
   }
+}
+
+TEST(Planner, StreamsOneSixteenBitTokenOutsideAChainToo) {
+  EXPECT_EQ(kernel_for(problem_of(1, 4096, 2048, DType::bf16, DType::int8)), "stream");
+  EXPECT_THAT(kernel_for(problem_of(8, 3072, 4096, DType::bf16, DType::int8)), StartsWith("skinny"));
 }
 
 TEST(Planner, LetsTheStreamingKernelDoALayersCast) {

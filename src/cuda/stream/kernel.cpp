@@ -77,11 +77,13 @@ bool wins_in_a_chain(const Problem& problem) {
 }
 
 /// On the scale of the other Hopper kernels' estimates. In a chain, the kernel before hides all but the reading. Alone
-/// it starts about a microsecond later than `skinny`, since it has more cold code to get through.
+/// it starts about a microsecond later than `skinny`, since it has more cold code to get through. With 16-bit tokens
+/// `skinny` must widen the weights too, and loses that lead.
 double estimate_microseconds(const Problem& problem) {
-  constexpr double kMemoryBytesPerUs = 3.2e6, kStart = 4, kValuesPerUs = 16384, kAloneSlowdown = 1.1;
+  constexpr double kMemoryBytesPerUs = 3.2e6, kValuesPerUs = 16384, kAloneSlowdown = 1.1;
+  const double start = problem.a.format().quantized() ? 4 : 3;
   const double reading = 1.0 * problem.n * problem.projections() * problem.k / kMemoryBytesPerUs;
-  return wins_in_a_chain(problem) ? reading : kStart + kAloneSlowdown * reading + problem.m * problem.k / kValuesPerUs;
+  return wins_in_a_chain(problem) ? reading : start + kAloneSlowdown * reading + problem.m * problem.k / kValuesPerUs;
 }
 
 TokenJob describe_tokens(const Problem& problem, const Cast* cast) {
