@@ -181,6 +181,13 @@ class TestTiming:
         candidates = {f"{us} us": candidate(us, itertools.repeat(us)) for us in (90, 70, 41, 40, 80, 42)}
         assert timing.fastest(candidates, CPU) == "40 us"
 
+    def test_picks_the_fastest_though_one_of_its_rounds_is_disturbed(self, calls):
+        _, candidate = calls
+        candidates = {f"{us} us": candidate(us, itertools.repeat(us)) for us in (900, 700, 800)}
+        # Each call fills a turn. Two of them find the turn's length, and the third is the first round.
+        candidates["600 us"] = candidate(600, itertools.chain([600, 600, 5000], itertools.repeat(600)))
+        assert timing.fastest(candidates, CPU) == "600 us"
+
     def test_replays_every_copy_and_survives_a_failed_candidate(self, device):
         counts = torch.zeros(3, device=device)
 

@@ -182,6 +182,8 @@ def fastest(candidates: Mapping[str, Call], device: torch.device, *, copies: int
     # A third of them is still more than an H100's L2 holds.
     for survivors, used, rounds, turn_seconds in ((3, math.ceil(copies / 3), 2, 0.5e-3), (1, copies, 5, 1.5e-3)):
         if len(candidates) > survivors:
-            times = compare(candidates, device, copies=used, rounds=rounds, turn_seconds=turn_seconds, eager=eager)
+            samples = time_rounds(candidates, device, used, rounds, turn_seconds, eager)
+            # Of two rounds this is the faster, so one that was disturbed does not put the best candidate out.
+            times = {name: statistics.median_low(each) for name, each in samples.items()}
             candidates = {name: candidates[name] for name in sorted(times, key=times.__getitem__)[:survivors]}
     return next(iter(candidates))
