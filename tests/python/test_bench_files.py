@@ -79,6 +79,16 @@ def test_many_shapes_are_grouped_by_their_tokens(draw, tmp_path):
     assert words(svg)[:2] == ["1", "16"]
 
 
+def test_many_token_counts_share_four_labels(draw, tmp_path):
+    saved = json.loads(SAVED.read_text())
+    gain = saved["tables"][0]["shapes"][0]
+    saved["tables"][0]["shapes"] = [{**gain, "shape": f"{m}x256x384"} for m in (1, 2, 3, 5, 8, 13, 100)]
+    (tmp_path / "drawn.json").write_text(json.dumps(saved))
+    svg = draw("decode", saved=tmp_path / "drawn.json")
+    assert len(bars(svg)) == 7
+    assert words(svg)[:4] == ["1-2", "3-5", "8-13", "100"]
+
+
 @pytest.mark.parametrize(
     ("name", "shown"),
     [

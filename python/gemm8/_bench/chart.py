@@ -1,6 +1,7 @@
 """A run as an SVG chart: a bar for each shape, up from 1 where gemm8 is faster and down where it is slower."""
 
 import itertools
+import math
 import re
 import statistics
 import textwrap
@@ -29,7 +30,7 @@ _WIDTH_INCHES, _ROW_INCHES = 10, 3.3
 # Widths are counted in bars, which are about as wide as a small letter.
 _ROW_WIDTH, _LEAST_WIDTH, _LABEL_WIDTH, _GAP = 180, 22, 12, 3
 _TICKS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7, 10)
-_MOST_NAMED_BARS = 6
+_MOST_NAMED_BARS, _RANGES = 6, 4
 _UNWRITABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")  # invisible, or not allowed in XML
 _TOKENS = re.compile(r"(\d+)x\d+x\d+( |$)")  # MxNxK, and not a batch of them
 
@@ -75,12 +76,22 @@ def _panels(report: Report) -> Iterator[_Panel]:
     if len(labels) > _MOST_NAMED_BARS:
         labels = [tokens[1] if (tokens := _TOKENS.match(name)) else name for name in labels]
     order = sorted(dict.fromkeys(labels), key=lambda label: int(label) if label.isdecimal() else 0)
+    if len(order) > _MOST_NAMED_BARS and all(label.isdecimal() for label in order):
+        ranges = _token_ranges(order)
+        labels, order = [ranges[label] for label in labels], list(dict.fromkeys(ranges.values()))
     for variant in [name for name in report.variants if name.startswith("default")] or report.variants or ["default"]:
         groups: dict[str, list[float | None]] = {label: [] for label in order}
         for label, result in zip(labels, report.results, strict=True):
             times = result.variants.get(variant)
             groups[label].append(times.peer_us / times.gemm8_us if times and times.peer_us else None)
         yield _Panel(_visible(f"{report.suite}, {variant}".replace(", default", "")), _visible(report.title), groups)
+
+
+def _token_ranges(counts: Sequence[str]) -> dict[str, str]:
+    """Each drawn shape has a token count of its own, and a label for each would make a panel fill a row."""
+    size = math.ceil(len(counts) / _RANGES)
+    runs = [counts[start : start + size] for start in range(0, len(counts), size)]
+    return {count: "-".join(dict.fromkeys((run[0], run[-1]))) for run in runs for count in run}
 
 
 def _rows(panels: Sequence[_Panel]) -> list[list[_Panel]]:
