@@ -91,6 +91,7 @@ struct Job {
   int stages_in_flight;               // the most, once the kernel before has ended
   int prefetch_stages, pause_ns;      // sent to L2 until then, with so long between two
   int release_stage;                  // whose load lets the next kernel start; negative for none
+  std::uint32_t zero;                 // which the compiler cannot know
   bool constant_weights;
   bool weight_scales_vary, token_scales_vary;  // along K
   bool sums_integers, exact;

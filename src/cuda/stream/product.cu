@@ -171,12 +171,12 @@ class WarpSum {
   __device__ static int row() { return threadIdx.x % 32 / 4; }
   __device__ static int quad() { return threadIdx.x % 4; }
 
-  /// An arrival does not wait for this warp's reads, and TMA's writes take another way to shared memory. Without the
-  /// fence a refill can overtake a read that is queued behind another kernel's loads.
-  __device__ __forceinline__ void free_stage() const {
-    ptx::order_before_tma();
+  /// An arrival does not wait for this warp's reads, and a refill could overtake one that is queued behind another
+  /// kernel's loads. So the barrier's address depends on `read`, which has bits of each. A fence would also wait for
+  /// the terms on their way from memory, and for the last tile's stores.
+  __device__ __forceinline__ void free_stage(std::uint32_t read = 0) const {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::arrive(stage_.empty());
+    if (threadIdx.x % 32 == 0) ptx::arrive(stage_.empty() + (read & job_.zero));
   }
 
   __device__ __forceinline__ void add_step(float (&totals)[4], int step) const {
@@ -188,7 +188,8 @@ class WarpSum {
       const float* of_step = (*ptx::shared_pointer<StageScales>(stage_.scales()))[warp_];
       weight_scales[0] = of_step[row()], weight_scales[1] = of_step[row() + 8];
     }
-    free_stage();
+    free_stage(pieces[0][0].x | pieces[0][1].x | pieces[1][0].x | pieces[1][1].x |
+               (ScalesVary ? __float_as_uint(weight_scales[0]) | __float_as_uint(weight_scales[1]) : 0));
     if (ScalesVary && job_.token_scales_vary) {
       const float* all = ptx::shared_pointer<float>(base_ + job_.shared.group_scales);
 #pragma unroll
