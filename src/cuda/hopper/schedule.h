@@ -117,9 +117,11 @@ struct Schedule {
   /// Block `rank`'s item in entry `index`, of a list that has `count`. A role pays only for the fields that it reads.
   GEMM8_INLINE WorkItem item(unsigned index, int rank, unsigned count, bool cuts_k = false) const {
     const int parts = index < whole_entries ? 1 : splits;
-    return {tile(index, rank, cuts_k),  cuts_k ? listed_steps(index) : steps(index, rank),
-            parts > 1 ? rank : 0,       parts,
-            index < unsigned(clusters), index + clusters >= count};
+    Steps own{0, steps_each};
+    if (splits > 1 || cuts_k) [[unlikely]]  // The tensor cores wait for this between two tiles.
+      own = cuts_k ? listed_steps(index) : steps(index, rank);
+    return {tile(index, rank, cuts_k), own, parts > 1 ? rank : 0, parts, index < unsigned(clusters),
+            index + clusters >= count};
   }
 
   GEMM8_INLINE Tile tile(unsigned index, int rank, bool cuts_k = false) const {

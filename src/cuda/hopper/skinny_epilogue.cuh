@@ -41,13 +41,15 @@ class SkinnyEpilogue {
     if (quantizes_groups() && threadIdx.x < kTokens) maxima(block_.rank)[threadIdx.x] = 0;
     ptx::sync_first<kThreads>();
     if (parts_ > 1) exchange_sums(tokens);
-    const bool whole = header.tile.col + params_.schedule.tile_n <= params_.problem.n;
-    const Shortcut shortcut = whole ? params_.output.shortcut : Shortcut::none;
-    if (shortcut == Shortcut::plain)
+    // The compiler would lay a switch out backwards, and a short product would end by waiting for far-off instructions.
+    const auto takes = [&](Shortcut shortcut) {
+      return params_.output.shortcut == shortcut && header.tile.col + params_.schedule.tile_n <= params_.problem.n;
+    };
+    if (takes(Shortcut::plain))
       write_usual<plain_recipe(When::if_asked), Accumulator>(header, header_address, tokens);
-    else if (shortcut == Shortcut::residual)
+    else if (takes(Shortcut::residual))
       write_usual<bias_if_asked(residual_recipe()), Accumulator>(header, header_address, tokens);
-    else if (shortcut == Shortcut::gated)
+    else if (takes(Shortcut::gated))
       write_usual<bias_if_asked(gated_recipe()), Accumulator>(header, header_address, tokens);
     else
       write_any<Accumulator>(header, header_address, tokens);
