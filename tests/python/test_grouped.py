@@ -72,6 +72,13 @@ def test_groups_of_very_different_sizes(device, kernel_prefix, scalings):
     check_runs(runs([grouped(RAGGED, 200, 272, scalings=scalings)], device, kernel_prefix, each_kernel), device)
 
 
+@every_scaling_pair
+def test_a_segment_may_end_at_any_row_of_a_tile_that_others_follow(gpu, kernel_prefix, scalings):
+    """Several waves, so a producer stores the tiles, and leaves each one's last rows to a consumer warp."""
+    case = grouped([1 + 37 * index % 128 for index in range(144)], 264, 528, 9, scalings=scalings, out_type=BF16)
+    check_runs(runs([case], gpu, kernel_prefix, each_kernel), gpu)
+
+
 @pytest.mark.parametrize("experts", [33, 257, 1500])
 def test_many_groups(device, kernel_prefix, experts):
     sizes = [0 if index % 5 and index < experts - 1 else index % 7 + 1 for index in range(experts)]

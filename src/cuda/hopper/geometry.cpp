@@ -70,7 +70,6 @@ Output describe_output(const Variant& variant, const Problem& problem, const Con
   output.aligned = has_aligned_rows(out);
   output.scaled = problem.out_scale.present || problem.out_scale.value != 1;
   output.element_bytes = size;
-  output.box_rows = variant.wide() ? kWarpRows : variant.tile_m;
   output.box_columns = kRowBytes / size;
   output.whole_boxes = row_bytes / kRowBytes;
   output.reuses_slots = row_bytes > kOutboxSlots * kRowBytes;

@@ -243,12 +243,12 @@ void describe_stores(Params& params, const Variant& variant, const Config& confi
   if (!output.aligned || (problem.addend.present && !output.addend_alike)) output.shortcut = Shortcut::none;
   if (variant.skinny()) return;
 
-  const Extent whole{problem.m, problem.n}, box{output.box_rows, output.box_columns};
+  const Extent whole{problem.m, problem.n}, box{outbox_rows(variant), output.box_columns};
   const int rest = output.plain() ? schedule.tile_n % output.box_columns : 0;
   if (output.aligned) encode_map(params, kOutMap, problem.out, whole, box);
   if (rest) encode_map(params, kNarrowOutMap, problem.out, whole, {.rows = kWarpRows, .cols = rest, .swizzled = false});
   if (output.holds_addend) encode_map(params, kAddendMap, problem.addend, whole, box);
-  output.tma_boxes = output.whole_boxes + (rest > 0);
+  output.has_narrow_box = rest > 0;
 
   // With 16 steps, one box at a time still ends before the next tile does. A few short tiles give no such time. An
   // addend can be loaded only once the stores are done, so they must hurry, and only the producer knows when they are.

@@ -24,12 +24,17 @@ __device__ __forceinline__ void for_each_entry(Span span, Body&& body) {
 
 template <int Most>
 __device__ __forceinline__ void copy_scales(SharedAddress to, const Vector& scale, std::int64_t entry, Span rows) {
-  if (scale.data)
-    for_each_entry<Most>(rows, [&](int, int index) {
-      ptx::copy_word_async(to + 4 * index, address_in(scale, entry, min(rows.first + index, rows.last)));
-    });
-  else
-    for_each_entry<Most>(rows, [&](int, int index) { ptx::shared_pointer<float>(to)[index] = scale.value; });
+  if (!scale.data) {
+    const float value = scale.value;
+    return for_each_entry<Most>(rows, [&](int, int index) { ptx::shared_pointer<float>(to)[index] = value; });
+  }
+#pragma unroll
+  for (int i = 0; i < ceil_div(Most, 32); ++i) {
+    const int index = 32 * i + lane_index();
+    const char* from = address_in(scale, entry, min(rows.first + index, rows.last));
+    ptx::settle(from);  // inside the branch, each copy would read the vector's fields anew
+    if (index < rows.count) ptx::copy_word_async(to + 4 * index, from);
+  }
 }
 
 /// An absent bias is -0, which changes no sum, not even the sign of a zero.
@@ -81,8 +86,7 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     int rows;
   } previous{ring, {}, 0};  // the tile that is in the outboxes
   if (kHasOutboxes && output.aligned) ptx::prefetch_map(params.maps[kOutMap]);
-  if (kHasOutboxes && (output.holds_addend || output.tma_boxes > output.whole_boxes))
-    ptx::prefetch_map(params.maps[kAddendMap]);
+  if (kHasOutboxes && (output.holds_addend || output.has_narrow_box)) ptx::prefetch_map(params.maps[kAddendMap]);
 
   block.for_each_item([&](const WorkItem& item, auto) {
     const Tile& tile = item.tile;
@@ -118,12 +122,12 @@ __device__ __forceinline__ void load_headers(const Block& block) {
     // A full header also tells the consumers that their outboxes are free again, or hold this tile's addend.
     if (kHasOutboxes && output.stores_in_flight && !item.first) {
       previous.ring.wait_until_released();
-      store_tile(block, previous.at, previous.rows);
+      store_tile<V>(block, previous.at, previous.rows);
     }
     previous = {ring, {tile.col, tile.row, header.out_batch}, header.tma_rows};
     if (kHasOutboxes && output.holds_addend)
-      load_addend(block, {tile.col, tile.row, map_batch(params, tile, kAddendMap)},
-                  min(kVariant.tile_m, tile.end - tile.row), ring.full());
+      load_addend<V>(block, {tile.col, tile.row, map_batch(params, tile, kAddendMap)},
+                     min(kVariant.tile_m, tile.end - tile.row), ring.full());
     ptx::arrive(ring.full());
     if (terms.destination.addend && !output.holds_addend)
       prefetch_addend(params, tile, terms.destination.addend + entry[kAddend]);

@@ -25,7 +25,7 @@ __device__ __forceinline__ SharedAddress in_outbox(SharedAddress outbox, int row
 /// and not at all where a segment ends.
 __device__ __forceinline__ int tma_rows_of(const Params& params, const Tile& tile) {
   const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);
-  if (!params.output.aligned || columns * params.output.element_bytes % 16 != 0) return 0;
+  if (!params.output.aligned || columns * params.output.element_bytes % 16 != 0) return -1;
   const int rows = min(params.schedule.tile_m, tile.end - tile.row);
   return params.schedule.lists_rows() ? rows / kWarpRows * kWarpRows : rows;
 }
@@ -36,43 +36,50 @@ __device__ __forceinline__ ptx::Coordinates outbox_place(const Params& params, p
   return {tile.col + box * params.output.box_columns, tile.row + row, tile.batch};
 }
 
-/// One thread calls this.
-__device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinates tile, int row, int box) {
+/// One thread calls this. Only a box that follows the whole ones is `narrow`.
+__device__ __forceinline__ void store_outbox(const Block& block, ptx::Coordinates tile, int row, int box,
+                                             bool narrow = false) {
   const Params& params = block.params;
-  ptx::store_box(params.maps[box == params.output.whole_boxes ? kNarrowOutMap : kOutMap],
-                 outbox_place(params, tile, row, box), outbox_of(block, row, box % kOutboxSlots));
+  ptx::store_box(params.maps[narrow ? kNarrowOutMap : kOutMap], outbox_place(params, tile, row, box),
+                 outbox_of(block, row, box % kOutboxSlots));
 }
 
 /// A producer warp stores a tile that another follows, a few outboxes at a time: the next tile's loads would otherwise
-/// queue behind them all.
+/// queue behind them all. Where K is short the consumers wait for these stores, so the inner loop has no choice of map.
+template <class V>
 __device__ __forceinline__ void store_tile(const Block& block, ptx::Coordinates tile, int rows) {
   const Output& output = block.params.output;
-  ptx::order_before_tma();
+  const int most_in_flight = output.stores_in_flight;
   int in_flight = 0;
+  const auto store_rows = [&](int box, bool narrow) {
 #pragma unroll 1
-  for (int box = 0; box < output.tma_boxes; ++box)
-#pragma unroll 1
-    for (int row = 0; row < rows; row += block.params.output.box_rows) {
-      if (in_flight++ == output.stores_in_flight) ptx::wait_for_store_reads<0>(), in_flight = 1;
-      if (ptx::elect_one()) store_outbox(block, tile, row, box);
+    for (int row = 0; row < rows; row += outbox_rows(V::variant())) {
+      if (in_flight++ == most_in_flight) ptx::wait_for_store_reads<0>(), in_flight = 1;
+      if (ptx::elect_one()) store_outbox(block, tile, row, box, narrow);
       ptx::commit_stores();
     }
+  };
+  ptx::order_before_tma();
+#pragma unroll 1
+  for (int box = 0; box < output.whole_boxes; ++box) store_rows(box, false);
+  if (V::variant().tile_n % kChunk != 0 && output.has_narrow_box) store_rows(output.whole_boxes, true);
   ptx::wait_for_store_reads<0>();
   __syncwarp();
 }
 
 /// A producer warp brings a tile's addend into the outboxes while the tile is multiplied. The epilogue then finds each
 /// addend where its result will go, and never waits for memory. `barrier` counts the bytes.
+template <class V>
 __device__ __forceinline__ void load_addend(const Block& block, ptx::Coordinates tile, int rows,
                                             SharedAddress barrier) {
   const Params& params = block.params;
   const int columns = min(params.schedule.tile_n, params.problem.n - tile.col);  // negative in a pair's spare tile
   const int boxes = (max(columns, 0) * params.output.element_bytes + kRowBytes - 1) / kRowBytes;
 #pragma unroll 1
-  for (int row = 0; row < rows; row += block.params.output.box_rows) {
+  for (int row = 0; row < rows; row += outbox_rows(V::variant())) {
     __nanosleep(params.output.addend_pause_ns);  // leaves most of the bandwidth to the operands
     if (!ptx::elect_one()) continue;
-    ptx::expect_bytes(barrier, boxes * params.output.box_rows * kRowBytes);
+    ptx::expect_bytes(barrier, boxes * outbox_rows(V::variant()) * kRowBytes);
 #pragma unroll 1
     for (int box = 0; box < boxes; ++box)
       ptx::load_box(outbox_of(block, row, box), params.maps[kAddendMap], outbox_place(params, tile, row, box), barrier,

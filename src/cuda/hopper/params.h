@@ -22,6 +22,8 @@ constexpr int kExchangeBarriers = 5;
 /// tokens that a warp stores at once would all fall in the same banks.
 GEMM8_INLINE constexpr int exchange_pitch(const Variant& variant) { return variant.tile_n + 4; }
 
+GEMM8_INLINE constexpr int outbox_rows(const Variant& variant) { return variant.wide() ? kWarpRows : variant.tile_m; }
+
 /// Outputs that are common enough to have an instance of `finish_run` with few branches or none. All are aligned, and
 /// of the variant's usual type unless their name says otherwise. Any may have a bias.
 enum class Shortcut : std::uint8_t { none, plain, residual, activated, activated_to_e4m3, gated };
@@ -30,13 +32,13 @@ enum class Shortcut : std::uint8_t { none, plain, residual, activated, activated
 struct Output {
   bool aligned;  // whether every row of every tile starts on 16 bytes, with its columns contiguous
   Shortcut shortcut;
-  bool scaled;        // whether there is an `out_scale`
-  bool addend_alike;  // whether there is an addend of the output's type, and aligned as it must be
-  bool holds_addend;  // whether TMA brings the addend into the outboxes
-  bool reuses_slots;  // whether a tile's row has more boxes than there are slots
-  int element_bytes, box_rows, box_columns;
+  bool scaled;          // whether there is an `out_scale`
+  bool addend_alike;    // whether there is an addend of the output's type, and aligned as it must be
+  bool holds_addend;    // whether TMA brings the addend into the outboxes
+  bool reuses_slots;    // whether a tile's row has more boxes than there are slots
+  bool has_narrow_box;  // whether TMA stores a narrower box after the whole ones, as it may for a plain output
+  int element_bytes, box_columns;
   int whole_boxes;       // of 128 bytes, in a tile's row. A narrower one may follow.
-  int tma_boxes;         // that TMA stores: the narrower one too, if the output is plain
   int stores_in_flight;  // that a producer keeps going when it stores a tile; with 0, the consumers store it
   int addend_pause_ns;   // before each row of the addend's boxes is loaded
 
@@ -49,7 +51,7 @@ struct alignas(16) TileHeader {
   Destination destination;
   Tile tile;
   int out_batch;  // the batch coordinate in the output's tensor map
-  int tma_rows;   // how many of the tile's first rows TMA may store
+  int tma_rows;   // how many of the tile's first rows TMA may store; negative unless a row is whole 16-byte pieces
 };
 
 /// Where things lie in a block's shared memory, in bytes.

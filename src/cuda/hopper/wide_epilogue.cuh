@@ -20,6 +20,7 @@ class WideEpilogue {
   static constexpr bool kQuantizesGroups = kWidth % kGroup == 0, kScales = !V::variant().scales_steps();
   static constexpr int kWarps = V::variant().consumer_threads() / 32;
   static constexpr bool kHasShortcuts = kWidth >= 2 * kChunk;  // narrower tiles have few chunks to pay branches on
+  static constexpr bool kWholeOutboxes = kWidth % kChunk == 0;
   static constexpr DType kUsualType = V::variant().usual_output();
   /// A thread's share of a chunk: two columns of two rows, eight times.
   using Values = float[kValues];
@@ -37,8 +38,12 @@ class WideEpilogue {
     const TileHeader& header = *ptx::shared_pointer<TileHeader>(header_address);
     const bool by_tma = warp_ * kWarpRows < header.tma_rows, stores = item.last || !params_.output.stores_in_flight;
     wait_for_outboxes<0>();
-    if (params_.output.plain() && by_tma) [[likely]]
-      return finish_plain<V>(block_, total, header_address, warp_, stores);
+    if (params_.output.plain() && (by_tma || ends_segment(header))) [[likely]] {
+      finish_plain<V>(block_, total, header_address, warp_, stores && by_tma);
+      if (kWholeOutboxes && !by_tma) [[unlikely]]
+        copy_rows_left(block_, header, warp_);
+      return;
+    }
 
     Patch patch{.header = header, .vectors = header_address, .by_tma = by_tma, .stores = stores};
     patch.rows = min(kWarpRows, header.tile.end - header.tile.row - warp_ * kWarpRows);
@@ -49,7 +54,7 @@ class WideEpilogue {
                                   : Shortcut::none;
     if (shortcut == Shortcut::residual)
       finish_shortcut<residual_recipe(), kUsualType>(total, patch);
-    else if (shortcut == Shortcut::activated || shortcut == Shortcut::plain)  // at the end of a segment
+    else if (shortcut == Shortcut::activated || shortcut == Shortcut::plain)  // a segment's end, with a narrow box
       finish_shortcut<activated_recipe(), kUsualType>(total, patch);
     else if (shortcut == Shortcut::gated)
       finish_shortcut<gated_recipe(), kUsualType>(total, patch);
@@ -77,6 +82,10 @@ class WideEpilogue {
   __device__ void drain() const { ptx::wait_for_store_reads<0>(); }
 
  private:
+  __device__ bool ends_segment(const TileHeader& header) const {
+    return kWholeOutboxes && rows_left_to(header, warp_) > 0;
+  }
+
   /// Until this warp's own stores, but for those of its last `Pending` chunks, have read their outboxes.
   template <int Pending>
   __device__ void wait_for_outboxes() const {

@@ -115,7 +115,8 @@ __device__ __forceinline__ void finish_plain(const Block& block, const Accumulat
     __syncwarp();
     if (ptx::elect_one()) {
 #pragma unroll
-      for (int chunk = first; chunk < end; ++chunk) store_outbox(block, tile, warp * kWarpRows, chunk);
+      for (int chunk = first; chunk < end; ++chunk)
+        store_outbox(block, tile, warp * kWarpRows, chunk, chunk == kWidth / kChunk);
     }
     ptx::commit_stores();
   };
@@ -125,6 +126,24 @@ __device__ __forceinline__ void finish_plain(const Block& block, const Accumulat
     writer.template write<kFirstColumns, kWidth>(total);
   });
   if (kWidth > kChunk && stores) send(1, ceil_div(kWidth, kChunk));
+}
+
+/// The rows at the end of a segment, fewer than a box, that TMA leaves to this warp. Most warps have none.
+__device__ __forceinline__ int rows_left_to(const TileHeader& header, int warp) {
+  return header.tma_rows == warp * kWarpRows ? header.tile.end - header.tile.row - header.tma_rows : 0;
+}
+
+/// Copies those rows from the warp's outboxes, which must all be whole ones.
+__device__ __forceinline__ void copy_rows_left(const Block& block, const TileHeader& header, int warp) {
+  const Params& params = block.params;
+  const int rows = rows_left_to(header, warp),
+            columns = min(params.schedule.tile_n, params.problem.n - header.tile.col);
+  __syncwarp();
+#pragma unroll 1
+  for (int first = 0; first < columns; first += kChunk)
+    copy_outbox<true>(params.output, outbox_of(block, warp * kWarpRows, first / kChunk), header.destination,
+                      {header.tile.row + warp * kWarpRows, header.tile.col + first, true}, rows,
+                      min(columns - first, kChunk));
 }
 
 }  // namespace gemm8::detail::hopper
