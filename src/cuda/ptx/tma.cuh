@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Coordinates
                : "memory");
 }
 
-/// Each thread that wrote shared memory calls this before TMA reads it, and each that read it before TMA overwrites it.
+/// Each thread that wrote shared memory calls this before TMA reads it. It also keeps reads ahead of TMA's writes.
 __device__ __forceinline__ void order_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Copies into another block and counts the bytes on its barrier. `to` and `barrier` come from `in_block`.
